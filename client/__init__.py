@@ -1,0 +1,1 @@
+"""The `onecard` command and the Python client it is built on."""

@@ -1,0 +1,1 @@
+"""Training. Knows nothing of queues, SQL or HTTP."""

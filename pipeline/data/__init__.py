@@ -1,0 +1,1 @@
+"""Users' files to rows, rows to tokens, tokens to packed passes."""

@@ -1,0 +1,1 @@
+"""The planner, and the moves between host and GPU."""

@@ -1,0 +1,1 @@
+"""The frozen backbone, its roles, and the rollout engine."""

@@ -1,0 +1,236 @@
+"""What crosses a process boundary: the records that the service and the pipeline exchange. Imports no torch.
+
+A stage is `python -m onecard.pipeline.run_stage FOLDER`. It reads the folder's order, appends events, and on success
+renames a result into place. A check is `python -m onecard.pipeline.preflight`, with JSON in and JSON out.
+"""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from onecard.pipeline.spec import DataKind, Job
+
+EXIT_STOPPED = 75
+"""A stage's exit status after SIGTERM: it saved a checkpoint and has more to do."""
+
+Metrics = dict[str, float]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Card(Record):
+    """The device that stages run on. The budget includes the CUDA context."""
+
+    device: Literal["cuda", "cpu"]
+    name: str
+    budget_bytes: int
+    capability: tuple[int, int] | None = None
+
+
+class DataFile(Record):
+    path: Path
+    name: str
+    """The name that the user gave the file. Messages use it, and its ending says what the file holds."""
+    columns: dict[str, str] = {}
+
+
+class Inputs(Record):
+    """Where the names in a job lead."""
+
+    datasets: dict[str, DataFile]
+    models: dict[str, str]
+    """A Hub id or an absolute folder for each of `Job.model_names()`."""
+
+
+class Order(Record):
+    """One stage to run. Its folder stands beside those of the job's other stages, named by `Job.stage_name`."""
+
+    version: Literal[1] = 1
+    job: Job
+    index: int
+    inputs: Inputs
+    card: Card
+
+
+class Sample(Record):
+    prompt: str
+    reply: str
+    score: float
+
+
+class Timed(Record):
+    time: float = Field(default_factory=time.time)
+
+
+class Started(Timed):
+    """Training begins, or resumes after `step`."""
+
+    type: Literal["started"] = "started"
+    step: int
+    steps: int
+
+
+class Stepped(Timed):
+    """Steps count from 1. A resumed stage reports again the steps that followed its checkpoint."""
+
+    type: Literal["step"] = "step"
+    step: int
+    metrics: Metrics
+    samples: list[Sample] = []
+
+
+class Checkpointed(Timed):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+
+
+class Noted(Timed):
+    type: Literal["note"] = "note"
+    level: Literal["info", "warning"] = "info"
+    message: str
+
+
+class Failed(Timed):
+    type: Literal["failed"] = "failed"
+    message: str
+
+
+Event = Annotated[Started | Stepped | Checkpointed | Noted | Failed, Field(discriminator="type")]
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+
+
+class Artifact(Record):
+    path: str
+    """Relative to the job's folder, such as `1-sft/adapter/adapter_config.json`."""
+    bytes: int
+    sha256: str
+
+
+class Result(Record):
+    metrics: Metrics
+    artifacts: list[Artifact]
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Rename a finished file or folder into place, so that even a power cut leaves it whole or absent."""
+    for path in (*draft.rglob("*"), draft):
+        flush_to_disk(path)
+    draft.replace(final)
+    flush_to_disk(final.parent)
+
+
+@dataclass(frozen=True)
+class StageFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        """Where a launcher sends the stage's stdout and stderr."""
+        return self.path / "log.txt"
+
+    def write_order(self, order: Order) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.write("order.json", order)
+
+    def read_order(self) -> Order:
+        return Order.model_validate_json((self.path / "order.json").read_bytes())
+
+    def write_result(self, result: Result) -> None:
+        self.write("result.json", result)
+
+    def read_result(self) -> Result | None:
+        """A stage has succeeded if, and only if, it has a result."""
+        file = self.path / "result.json"
+        return Result.model_validate_json(file.read_bytes()) if file.exists() else None
+
+    def append_event(self, event: Event) -> None:
+        with (self.path / "events.jsonl").open("a+b") as file:
+            # A crash can leave half a line, which must not swallow this one.
+            torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * torn + _EVENT.dump_json(event) + b"\n")
+
+    def read_events(self, offset: int = 0) -> tuple[list[Event], int]:
+        """The whole events after a byte offset, and the offset to read from next."""
+        events: list[Event] = []
+        if not (self.path / "events.jsonl").exists():
+            return events, offset
+        with (self.path / "events.jsonl").open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                offset += len(line)
+                try:
+                    events.append(_EVENT.validate_json(line))
+                except ValidationError:
+                    continue  # Torn by a crash. The resumed stage reports that step again.
+        return events, offset
+
+    def write(self, name: str, record: Record) -> None:
+        draft = self.path / f"{name}.partial"
+        draft.write_text(record.model_dump_json(indent=2), encoding="utf-8")
+        publish(draft, self.path / name)
+
+
+class CheckDataset(Record):
+    check: Literal["dataset"] = "dataset"
+    file: DataFile
+
+
+class CheckJob(Record):
+    check: Literal["job"] = "job"
+    job: Job
+    inputs: Inputs
+    card: Card
+
+
+class SkippedRow(Record):
+    line: int
+    reason: str
+
+
+class Skipped(Record):
+    count: int
+    reasons: list[SkippedRow]
+    """The first hundred."""
+
+
+class DatasetReport(Record):
+    answer: Literal["dataset"] = "dataset"
+    kinds: list[DataKind]
+    rows: int
+    skipped: Skipped
+    preview: list[dict[str, object]]
+
+
+class JobReport(Record):
+    answer: Literal["job"] = "job"
+    job: Job
+    """The job with every `auto` that depends on the card settled. This is the one to store and run."""
+    steps: list[int]
+    """For each stage; 0 for one that does not train."""
+    notes: list[str]
+    """Rows that will be skipped or cut."""
+
+
+class Refusal(Record):
+    answer: Literal["refusal"] = "refusal"
+    message: str
+
+
+Check = Annotated[CheckDataset | CheckJob, Field(discriminator="check")]
+Answer = Annotated[DatasetReport | JobReport | Refusal, Field(discriminator="answer")]

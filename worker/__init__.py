@@ -1,0 +1,1 @@
+"""Picks the next job and drives its stages' processes."""
