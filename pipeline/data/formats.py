@@ -1,0 +1,305 @@
+"""A record's cells to a row. Every known layout is read as an opening (the turns before the reply) and its replies."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
+
+from onecard.pipeline.data.files import REPEATED, Cells, fold, quoted, shorten
+from onecard.pipeline.data.rows import Conversation, Message, Messages, Pair, Prompt, Row
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.spec import DataKind
+
+FIELDS = {
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "messages": ("messages", "conversations", "conversation"),
+    "instruction": ("instruction",),
+    "prompt": ("prompt", "question", "query", "user_input"),
+    "input": ("input",),
+    "context": ("context", "passage"),
+    "options": ("options", "choices"),
+    "response": ("response", "completion", "answer", "output"),
+    "chosen": ("chosen", "response_j", "completion_a", "preferred_output"),
+    "rejected": ("rejected", "response_k", "completion_b", "non_preferred_output"),
+}
+"""Each part of a row, and the columns that hold it when no mapping says otherwise."""
+
+_FIELD_OF = {column: field for field, columns in FIELDS.items() for column in columns}
+_REQUEST_FIELDS = ("instruction", "prompt", "input", "context", "options")
+_SUMMARY_COLUMNS = {"info", "summaries", "choice"}
+_VERDICT_COLUMNS = {"label", "winner", "preference", "preferred", "choice"}
+_ATTACHMENTS = ("tools", "functions", "tool_calls", "function_call", "image", "images", "audio", "video")
+_ROLES: dict[str, Literal["system", "user", "assistant"]] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+_HUMAN = re.compile(r"(?:\A\s*|\r?\n\r?\n)Human: ?")
+_ASSISTANT = re.compile(r"\r?\n\r?\nAssistant: ?")
+_MESSAGES_AS_TEXT = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Unusable(Exception):
+    """This row cannot serve. Others in its file may."""
+
+
+def parse_mapping(columns: Mapping[str, str]) -> dict[str, str]:
+    """A user's `columns` as field -> column. An empty column turns its field off."""
+    if unknown := [name for name in columns if fold(name) not in _FIELD_OF]:
+        raise JobError(
+            f"Its columns mapping has the unknown key {quoted(unknown)}. The keys are {', '.join(FIELDS)}; "
+            'the file\'s own names go on the right, as in {"prompt": "request"}.'
+        )
+    mapping = {_FIELD_OF[fold(name)]: fold(column) for name, column in columns.items()}
+    if len(mapping) < len(columns):
+        raise JobError(f"Two keys of its columns mapping ({quoted(columns)}) mean the same. Keep one of them.")
+    return mapping
+
+
+class Fields:
+    """A record's cells under our names. An empty cell is the same as none."""
+
+    def __init__(self, cells: Cells, mapping: Mapping[str, str]) -> None:
+        self.cells = cells
+        self.mapping = mapping
+        self.columns = {field: column for field, column in mapping.items() if not _is_empty(cells.get(column))}
+        self.unused: list[str] = []
+        for column, value in cells.items():
+            if column in mapping.values() or _is_empty(value):
+                continue
+            field = _FIELD_OF.get(column)
+            if field is None or field in mapping:
+                self.unused.append(column)
+            elif cells[first := self.columns.setdefault(field, column)] is not value and cells[first] != value:
+                raise JobError(f"Both {first!r} and {column!r} could be the {field}. {self.advice({field: first})}")
+
+    def __contains__(self, field: str) -> bool:
+        return field in self.columns
+
+    def value(self, field: str) -> object:
+        if field not in self:
+            return None
+        value = self.cells[self.columns[field]]
+        if value is REPEATED:
+            raise Unusable(f"Two columns are named {self.columns[field]!r}. Rename one.")
+        return value
+
+    def text(self, field: str) -> str:
+        value = self.value(field)
+        if value is not None and not isinstance(value, str):
+            raise Unusable(
+                f"{self.columns[field]!r} is not text. Make it text, or leave it out. {self.advice({field: ''})}"
+            )
+        return value or ""
+
+    def missing(self, field: str) -> Unusable:
+        names = (self.mapping[field],) if field in self.mapping else FIELDS[field]
+        if field == "prompt":
+            names += ("instruction", *FIELDS["messages"])
+        if empty := [name for name in names if name in self.cells and name not in self.unused]:
+            return Unusable(f"{quoted(empty)} is empty.")
+        # The longest text is the likeliest: the other columns tend to be ids and labels.
+        guess = max(self.unused, key=lambda name: len(_as_text(self.cells[name])), default="COLUMN")
+        return Unusable(f"No column holds the {field}. {self.advice({field: shorten(guess, 40)})}")
+
+    def advice(self, change: Mapping[str, str]) -> str:
+        example = json.dumps({**self.mapping, **change}, ensure_ascii=False).encode(errors="replace").decode()
+        return f"The columns are {quoted(self.cells)}. Give a columns mapping, such as {example}."
+
+
+def to_prompt(fields: Fields) -> Prompt:
+    messages = _opening(fields)
+    if not _has_user(messages) and "chosen" in fields:
+        messages = _without_reply(_side(fields, "chosen", messages))
+    return Prompt(_checked_prompt(fields, _without_reply(messages)))
+
+
+def to_conversation(fields: Fields) -> Conversation:
+    messages = _opening(fields)
+    prompt = _without_reply(messages)
+    if prompt == messages:
+        messages = _side(fields, "chosen" if "chosen" in fields and "response" not in fields else "response", prompt)
+    elif "response" in fields and fields.value("response") != messages[-1].content:
+        raise Unusable(f"The messages end with one reply, and the row has another. {fields.advice({'response': ''})}")
+    _checked_prompt(fields, _without_reply(messages))
+    return Conversation(_checked(messages))
+
+
+def to_pair(fields: Fields) -> Pair:
+    opening = _without_reply(_opening(fields))
+    chosen, rejected = (_checked(_side(fields, side, opening)) for side in ("chosen", "rejected"))
+    if "chosen" not in fields.mapping and "completion_a" in fields.cells and _VERDICT_COLUMNS & fields.cells.keys():
+        advice = fields.advice({"chosen": "completion_a"})
+        raise JobError(f"Another column seems to say which reply won. Put every winner in 'completion_a'. {advice}")
+    if chosen[:-1] != rejected[:-1]:
+        raise Unusable("The chosen and rejected sides differ before their last replies.")
+    if chosen[-1] == rejected[-1]:
+        raise Unusable("The chosen and rejected replies are the same.")
+    return Pair(_checked_prompt(fields, chosen[:-1]), chosen[-1].content, rejected[-1].content)
+
+
+CONVERTERS: dict[DataKind, Callable[[Fields], Row]] = {
+    "sft": to_conversation,
+    "preference": to_pair,
+    "prompts": to_prompt,
+}
+
+
+def flatten(cells: Cells) -> Cells:
+    """Turns a summarize-from-feedback comparison into a plain pair, with that paper's prompt."""
+    if not cells.keys() >= _SUMMARY_COLUMNS:
+        return cells
+    match cells:
+        case {"info": dict(info), "summaries": [{"text": first}, {"text": second}], "choice": "0" | "1" as choice}:
+            labels = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "POST: ", "article": "ARTICLE: "}
+            if _as_text(info.get("post")) or _as_text(info.get("article")):
+                parts = [label + text for key, label in labels.items() if (text := _as_text(info.get(key)))]
+                chosen, rejected = (first, second) if choice == "0" else (second, first)
+                return {"prompt": "\n\n".join([*parts, "TL;DR:"]), "chosen": chosen, "rejected": rejected}
+    raise Unusable("A comparison needs a post or article in 'info', two 'summaries', and a 'choice' of 0 or 1.")
+
+
+def _opening(fields: Fields) -> Messages:
+    """The system turn, the history, and then the row's messages or the one request that its text columns make up."""
+    _refuse_attachments(fields.cells)
+    listed = next((name for name in ("prompt", "input") if isinstance(fields.value(name), list | dict)), None)
+    listed = "messages" if "messages" in fields else listed
+    parts = {name: fields.text(name) for name in _REQUEST_FIELDS if name in fields and name != listed}
+    if listed:
+        turns = _messages(fields.value(listed))
+        if extra := [name for name, text in parts.items() if not any(text in turn.content for turn in turns)]:
+            advice = fields.advice(dict.fromkeys(extra, ""))
+            raise Unusable(f"The {extra[0]} is not in the messages. Move it there, or leave it out. {advice}")
+    else:
+        _refuse_stray_request(fields)
+        turns = (Message("user", "\n\n".join(dict.fromkeys(parts.values()))),) if parts else ()
+    turns = _history(fields.value("history")) + turns
+    system = Message("system", fields.text("system"))
+    return (system, *turns) if system.content and system not in turns else turns
+
+
+def _refuse_stray_request(fields: Fields) -> None:
+    """`input` and `context` usually go with a request, and an unknown column beside them may be it."""
+    has_request = "prompt" in fields or "instruction" in fields
+    if not has_request and any(name in fields for name in _REQUEST_FIELDS) and set(fields.unused) - {"id"}:
+        raise fields.missing("prompt")
+
+
+def _side(fields: Fields, field: str, opening: Messages) -> Messages:
+    """The whole conversation that ends with this field's reply. The field may repeat the opening, or not."""
+    value = fields.value(field)
+    if value is None:
+        raise fields.missing(field if _has_user(opening) or "chosen" in fields else "prompt")
+    if not isinstance(value, str):
+        turns = _messages(value)
+    elif field != "response" and _HUMAN.match(value) and _ASSISTANT.search(value):
+        turns = tuple(_transcript(value))
+    else:
+        turns = (Message("assistant", value),)
+    if _has_user(turns):
+        repeated = set(turns)
+        opening = tuple(turn for turn in opening if turn not in repeated)
+        if _has_user(opening):
+            raise Unusable(
+                f"The prompt differs from the one in {fields.columns[field]!r}. {fields.advice({'prompt': ''})}"
+            )
+    if not turns or turns[-1].role != "assistant":
+        raise Unusable(f"{fields.columns[field]!r} does not end with the assistant's reply.")
+    return opening + turns
+
+
+def _transcript(text: str) -> Iterator[Message]:
+    """HH-RLHF's layout. A second "Assistant:" in a row is something that the model wrote, so it stays in the reply."""
+    for exchange in _HUMAN.split(text)[1:]:
+        request, *reply = _ASSISTANT.split(exchange, maxsplit=1)
+        yield Message("user", request)
+        yield from (Message("assistant", content) for content in reply)
+
+
+def _history(value: object) -> Messages:
+    turns: list[Message] = []
+    for exchange in value if isinstance(value, list) else filter(None, [value]):
+        match exchange:
+            case [str(request), str(reply)]:
+                turns += Message("user", request), Message("assistant", reply)
+            case _:
+                turns += _messages([exchange])
+    return tuple(turns)
+
+
+def _messages(value: object) -> Messages:
+    if isinstance(value, dict):
+        _refuse_attachments(value)
+        value = value.get("messages", [value])
+    turns = map(_message, value if isinstance(value, list) else [value])
+    return tuple(turn for turn in turns if turn.role != "system" or turn.content.strip())
+
+
+def _message(value: object) -> Message:
+    if not isinstance(value, dict) or not isinstance(speaker := value.get("role") or value.get("from"), str):
+        raise Unusable("Messages must be JSON objects with 'role' and 'content', or with 'from' and 'value'.")
+    _refuse_attachments(value)
+    if fold(speaker) not in _ROLES:
+        raise Unusable(f"The role {quoted([speaker])} is not supported. Use system, user or assistant.")
+    if value.get("weight") in ("0", "0.0"):
+        raise Unusable("A message has weight 0, but every reply is learnt. Remove the weight or the message.")
+    return Message(_ROLES[fold(speaker)], _content(value.get("content") or value.get("value") or ""))
+
+
+def _content(value: object) -> str:
+    texts = []
+    for part in value if isinstance(value, list) else [value]:
+        match part:
+            case str(text) | {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise Unusable("A message holds something other than text, such as an image.")
+    return "".join(texts)
+
+
+def _refuse_attachments(cells: Cells) -> None:
+    if found := [name for name in _ATTACHMENTS if name in cells and not _is_empty(cells[name])]:
+        raise Unusable(f"The row has {quoted(found)}. Tool calls, images and other media are not supported.")
+
+
+def _checked_prompt(fields: Fields, messages: Messages) -> Messages:
+    if not _has_user(messages):
+        raise Unusable("The messages have no user's turn.") if "messages" in fields else fields.missing("prompt")
+    if messages[-1].role != "user":
+        raise Unusable("The last reply does not follow a user's turn.")
+    return _checked(messages)
+
+
+def _checked(messages: Messages) -> Messages:
+    for turn in messages:
+        if not turn.content.strip():
+            raise Unusable(f"The {turn.role}'s turn is empty.")
+        if _SURROGATE.search(turn.content):
+            raise Unusable(f"The {turn.role}'s turn holds half a character (a lone surrogate escape).")
+        if _MESSAGES_AS_TEXT.match(turn.content) and "role" in turn.content and "content" in turn.content:
+            raise Unusable("A cell holds messages written out as text. Export them as JSON Lines, with real lists.")
+    return messages
+
+
+def _without_reply(messages: Messages) -> Messages:
+    end = len(messages)
+    while end and messages[end - 1].role == "assistant":
+        end -= 1
+    return messages[:end]
+
+
+def _has_user(messages: Messages) -> bool:
+    return any(turn.role == "user" for turn in messages)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _is_empty(value: object) -> bool:
+    return not value.strip() if isinstance(value, str) else value in (None, [], {})
