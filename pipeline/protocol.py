@@ -57,6 +57,12 @@ class Order(Record):
     inputs: Inputs
     card: Card
 
+    def source(self, kinds: tuple[str, ...]) -> int:
+        """The earlier stage whose result this one needs. The schema makes sure that there is one."""
+        index = self.job.newest(kinds, before=self.index)
+        assert index is not None
+        return index
+
 
 class Sample(Record):
     prompt: str

@@ -1,0 +1,125 @@
+"""The one place where a conversation becomes text and tokens, for every stage and every export."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from onecard.pipeline.data.rows import Message, Messages
+from onecard.pipeline.data.tokens import Ids, shared_prefix
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.spec import Template
+
+
+def _template(system: str, user: str, assistant: str, *, ask: str = "", default_system: str = "") -> str:
+    """Jinja source from one expression per role, in which `text` is the message."""
+    return (
+        ("{% if messages[0].role != 'system' %}" + default_system + "{% endif %}" if default_system else "")
+        + "{% for message in messages %}{% set text = message.content %}"
+        + f"{{% if message.role == 'system' %}}{{{{ {system} }}}}"
+        + f"{{% elif message.role == 'user' %}}{{{{ {user} }}}}"
+        + f"{{% else %}}{{{{ {assistant} }}}}{{% endif %}}"
+        + "{% endfor %}"
+        + (f"{{% if add_generation_prompt %}}{{{{ {ask} }}}}{{% endif %}}" if ask else "")
+    )
+
+
+_CHATML_TURN = r"'<|im_start|>' + message.role + '\n' + text + '<|im_end|>\n'"
+BUILT_IN_TEMPLATES = {
+    "plain": _template(
+        r"text + '\n'", r"'User: ' + text + '\n'", "'Assistant: ' + text + eos_token", ask="'Assistant:'"
+    ),
+    "chatml": _template(_CHATML_TURN, _CHATML_TURN, _CHATML_TURN, ask=r"'<|im_start|>assistant\n'"),
+    "vicuna": _template(
+        "text + ' '",
+        "'USER: ' + text + ' '",
+        "'ASSISTANT: ' + text + eos_token",
+        ask="'ASSISTANT:'",
+        default_system="A chat between a curious user and an artificial intelligence assistant. "
+        "The assistant gives helpful, detailed, and polite answers to the user's questions. ",
+    ),
+    "none": _template("text", "text", "text + eos_token"),
+}
+
+
+class Chat:
+    """A tokenizer and the template that a job chose for it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template) -> None:
+        self.tokenizer = tokenizer
+        if template != "auto" or not tokenizer.chat_template:
+            if tokenizer.eos_token is None:
+                raise JobError(f"The tokenizer of {tokenizer.name_or_path} has no end token, so no reply could stop.")
+            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            body = BUILT_IN_TEMPLATES["plain" if template == "auto" else template]
+            tokenizer.chat_template = "{{ bos_token }}" * adds_bos + body
+        self._lead_in, self.closing = self._surroundings_of_a_reply()
+        self.end_token = self._first_special(self.closing)
+        self.stop_tokens = sorted({self.end_token, tokenizer.eos_token_id} - {None})
+
+    def render(self, messages: Messages) -> str:
+        """A conversation that ends with the user's turn is rendered up to where the reply starts."""
+        turns = [{"role": message.role, "content": message.content} for message in messages]
+        asks = messages[-1].role != "assistant"
+        return cast(str, self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
+
+    def encode(self, messages: Messages) -> Ids:
+        ids = np.array(self.tokenizer.encode(self.render(messages), add_special_tokens=False, verbose=False), np.int32)
+        # The template writes the BOS. A raw prompt may have brought its own.
+        doubled = len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id
+        return ids[1:] if doubled else ids
+
+    def decode(self, ids: Ids) -> str:
+        return cast(str, self.tokenizer.decode(ids.tolist(), skip_special_tokens=True))
+
+    def reply_text(self, reply: Ids) -> str:
+        """A sampled reply as a message's content, without what the template itself puts before one."""
+        return self.decode(self._without_stop(reply)).removeprefix(self._lead_in)
+
+    def last_reply(self, messages: Messages) -> tuple[Ids, int]:
+        """The tokens up to the last reply's end token, and where that reply starts."""
+        ids = self.encode(messages)
+        ids = ids[: np.flatnonzero(ids == self.end_token).max(initial=-1) + 1]
+        return ids, shared_prefix(self.encode(messages[:-1]), ids)
+
+    def finish(self, prompt: Ids, reply: Ids) -> Ids:
+        """A sampled reply as the template would close it, which is how the reward model learnt to read one."""
+        return np.concatenate([prompt, self._without_stop(reply), self.closing])
+
+    def ended(self, reply: Ids) -> bool:
+        return reply[-1] in self.stop_tokens
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+
+    def pad_apart_from_closing(self) -> None:
+        """Stock classifiers score the last token that is not padding, so they must not take a closing one for it."""
+        tokenizer = self.tokenizer
+        specials = cast(Sequence[int | None], [tokenizer.pad_token_id, *tokenizer.all_special_ids])
+        unusable = {None, *self.closing.tolist(), *self.stop_tokens}
+        spare = [tokenizer.convert_ids_to_tokens(token) for token in specials if token not in unusable]  # type: ignore[arg-type]
+        # A new token would need a new embedding. The longest one in the vocabulary is as good as unused.
+        tokenizer.pad_token = spare[0] if spare else max(sorted(tokenizer.get_vocab()), key=len)
+
+    def _without_stop(self, reply: Ids) -> Ids:
+        return reply[:-1] if self.ended(reply) else reply
+
+    def _surroundings_of_a_reply(self) -> tuple[str, Ids]:
+        """What the template puts between a prompt and the reply's first word, and after its last."""
+        asked = (Message("user", "Say it"),)
+        ids = self.encode((*asked, Message("assistant", "Zebra")))
+        start = shared_prefix(self.encode(asked), ids)
+        end = next((end for end in range(len(ids)) if "Zebra" in self.decode(ids[:end])), len(ids))
+        return self.decode(ids[start:end]).partition("Zebra")[0], ids[end:]
+
+    def _first_special(self, ids: Ids) -> int:
+        added = self.tokenizer.added_tokens_decoder
+        for token in map(int, ids):
+            if token in added and added[token].content.strip():
+                return token
+        raise JobError(
+            f"With this template, no special token of {self.tokenizer.name_or_path} ends the assistant's turn, "
+            "so no reply could stop. Set 'template: plain'."
+        )

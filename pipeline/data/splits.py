@@ -1,0 +1,65 @@
+"""Which examples are held out, and which ones each step sees. All of it follows from the seed alone."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecard.pipeline.data.examples import Example
+from onecard.pipeline.data.rows import Pair
+
+T = TypeVar("T")
+
+HELD_OUT_SHARE = 0.1
+MOST_HELD_OUT = 1000
+ENOUGH_PROMPTS = 20
+
+
+def _content(example: Example) -> Hashable:
+    # A set, because a pair with its sides swapped is still the same pair.
+    return frozenset(row.ids.tobytes() for row in example.rows)
+
+
+def unseen(held_out: Sequence[Example], train: Sequence[Example]) -> list[Example]:
+    seen = set(map(_content, train))
+    return [example for example in held_out if _content(example) not in seen]
+
+
+def hold_out(pairs: Sequence[Example], seed: int) -> tuple[list[Example], list[Example]]:
+    """Training and held-out pairs that share no row and, where there are enough prompts, no prompt."""
+    keys: list[Hashable] = [pair.source.prompt for pair in pairs if isinstance(pair.source, Pair)]
+    if len(set(keys)) < ENOUGH_PROMPTS:
+        keys = list(map(_content, pairs))
+    by_key: defaultdict[Hashable, list[Example]] = defaultdict(list)
+    for key, pair in zip(keys, pairs, strict=True):
+        by_key[key].append(pair)
+
+    groups = list(by_key.values())
+    room = min(MOST_HELD_OUT, math.ceil(len(pairs) * HELD_OUT_SHARE), len(pairs) - 1)
+    train: list[Example] = []
+    held_out: list[Example] = []
+    for index in np.random.default_rng(seed).permutation(len(groups)):
+        fits = len(held_out) + len(groups[index]) <= room or (not held_out and len(groups[index]) <= len(pairs) / 2)
+        (held_out if fits else train).extend(groups[index])
+    return train, unseen(held_out, train)
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def epoch_batch(items: Sequence[T], size: int, seed: int, step: int) -> list[T]:
+    """Step 1, 2, ...'s batch. An epoch sees each item once, so its last batch may be short."""
+    epoch, place = divmod(step - 1, math.ceil(len(items) / size))
+    return [items[index] for index in _shuffled(len(items), seed, epoch)[place * size : (place + 1) * size]]
+
+
+def full_batch(items: Sequence[T], size: int, seed: int, step: int) -> list[T]:
+    """Like `epoch_batch`, but it runs on into the next epoch, so that it always has `size` items."""
+    places = (divmod(place, len(items)) for place in range((step - 1) * size, step * size))
+    return [items[_shuffled(len(items), seed, epoch)[place]] for epoch, place in places]

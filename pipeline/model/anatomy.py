@@ -1,0 +1,60 @@
+"""Finds the parts of any transformers model that onecard works with, without naming them per architecture."""
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.planner import Shape
+
+PACKABLE = frozenset({"gemma", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "phi3", "qwen2", "qwen3"})
+"""Architectures that the tests show to mix tokens only through plain attention. Others take the padded path."""
+
+
+def layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    if not stacks:
+        raise JobError(f"The model {model.name_or_path} has no stack of layers to adapt.")
+    name, stack = max(stacks, key=lambda named: sum(weight.numel() for weight in named[1].parameters()))
+    return {f"{name}.{index}": layer for index, layer in enumerate(stack)}
+
+
+def linears(layer: nn.Module) -> dict[str, nn.Linear | Conv1D]:
+    return {name: module for name, module in layer.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+
+
+def features(linear: nn.Linear | Conv1D) -> tuple[int, int]:
+    """Inputs and outputs."""
+    return (linear.nx, linear.nf) if isinstance(linear, Conv1D) else (linear.in_features, linear.out_features)
+
+
+def name_of(model: nn.Module, part: nn.Module) -> str:
+    return next(str(name) for name, module in model.named_modules() if module is part)
+
+
+def kv_heads(config: PreTrainedConfig) -> tuple[int, int]:
+    """How many there are, and their width."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def is_packable(config: PreTrainedConfig) -> bool:
+    # These two rescale by the longest position in the pass: rows would affect each other, and no graph can replay it.
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    return config.model_type in PACKABLE and rope not in ("dynamic", "longrope")
+
+
+def shape_of(model: PreTrainedModel) -> Shape:
+    config, stack = model.config.get_text_config(), list(layers(model).values())
+    heads, width = kv_heads(config)
+    return Shape(
+        layers=len(stack),
+        hidden=config.hidden_size,
+        vocabulary=config.vocab_size,
+        positions=getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None),
+        kv_width=2 * heads * width,
+        projections=tuple(features(linear) for linear in linears(stack[0]).values()),
+        parameters=model.num_parameters(),
+        packable=is_packable(model.config),
+    )

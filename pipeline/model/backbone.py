@@ -1,0 +1,148 @@
+"""The one frozen model that every role runs through.
+
+A role is an argument of each call. There is no active adapter to switch, so a layer that is recomputed in the backward
+pass always runs with the role of its own forward pass.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
+
+from onecard.pipeline.data.packing import Group, pack, split
+from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.memory.device import Device
+from onecard.pipeline.memory.planner import Plan
+from onecard.pipeline.model import anatomy
+from onecard.pipeline.model.attention import IMPLEMENTATION, Attend, Packed
+from onecard.pipeline.model.projection import Projection
+from onecard.pipeline.model.roles import LowRank, Role
+from onecard.pipeline.model.vocabulary import Vocabulary
+from onecard.pipeline.spec import Lora
+
+
+class Backbone:
+    def __init__(self, model: PreTrainedModel, device: Device, plan: Plan) -> None:
+        """Takes the stock model over."""
+        self.model, self.device, self.plan = model, device, plan
+        self.vocabulary = Vocabulary(model)
+        self.projections: dict[str, Projection] = {}
+        self._passing: tuple[Role, Sequence[Attend] | None]
+        self.layer_count = 0
+        for name, layer in anatomy.layers(model).items():
+            self._adopt(name, layer)
+        model.get_input_embeddings().register_forward_hook(self._embed_end_row)
+        if plan.packed:
+            model.set_attn_implementation(IMPLEMENTATION)
+
+    def new_role(self, lora: Lora, generator: torch.Generator) -> Role:
+        """An adapter that changes nothing yet, on every linear map of every layer."""
+        updates = {}
+        for name, projection in self.projections.items():
+            inputs, outputs = anatomy.features(projection.frozen)
+            down = (2 * torch.rand(lora.rank, inputs, generator=generator) - 1) / inputs**0.5
+            updates[name] = LowRank(down, torch.zeros(outputs, lora.rank))
+        return Role(updates, lora.alpha / lora.rank)
+
+    def passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], list[Tokens]]]:
+        """The groups split to the plan's size: each pass's indices, and its rows."""
+        for indices in split(groups, self.plan.tokens_per_pass, self.plan.cells_per_pass):
+            yield indices, [row for index in indices for row in groups[index]]
+
+    def states(self, role: Role, rows: Sequence[Tokens]) -> Tensor:
+        """One pass. The last hidden states at the positions that the rows read, row after row: [read, hidden]."""
+        if self.plan.packed:
+            return self.packed_states(role, rows, lambda packed: [packed] * self.layer_count)
+        return self._padded_states(role, rows)
+
+    def logprobs(self, role: Role, rows: Sequence[Tokens], states: Tensor, temperature: float = 1.0) -> Tensor:
+        """Of the token after each position that is read: [read]."""
+        targets = self.device.indices(np.concatenate([row.targets for row in rows]))
+        return self.vocabulary.logprobs(states, role.end_row, targets, temperature, self.plan.logit_rows)
+
+    @torch.no_grad()
+    def measure(
+        self, role: Role, rows: Sequence[Tokens], read: Callable[[list[Tokens], Tensor], Tensor]
+    ) -> list[Tensor]:
+        """What `read` makes of each row's states, on the host, in as many passes as it takes."""
+        results: dict[int, Tensor] = {}
+        for indices, batch in self.passes([[row] for row in rows]):
+            numbers = read(batch, self.states(role, batch)).cpu()
+            results.update(zip(indices, numbers.split([len(row.read) for row in batch]), strict=True))
+        return [results[index] for index in range(len(rows))]
+
+    def packed_states(
+        self, role: Role, rows: Sequence[Tokens], attends: Callable[[Packed], Sequence[Attend]]
+    ) -> Tensor:
+        layout, put = pack(rows), self.device.indices
+        self.device.count("computed_tokens", len(layout.ids))
+        packed = Packed(put(layout.grid), put(layout.cells))
+        hidden = self.run(role, put(layout.ids)[None], put(layout.positions)[None], attends(packed))
+        return hidden[0].index_select(0, put(layout.read))
+
+    def run(self, role: Role, ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
+        with self.playing(role, attends):
+            hidden: Tensor = self.model.base_model(input_ids=ids, position_ids=positions, use_cache=False)[0]
+        return hidden
+
+    @contextmanager
+    def playing(self, role: Role, attends: Sequence[Attend] | None = None) -> Iterator[None]:
+        """Calls to the stock model within this block run as the role."""
+        self._passing = role, attends
+        try:
+            yield
+        finally:
+            del self._passing
+
+    def _padded_states(self, role: Role, rows: Sequence[Tokens]) -> Tensor:
+        inputs = [self.device.indices(row.inputs) for row in rows]
+        ids = pad_sequence(inputs, batch_first=True)
+        mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
+        self.device.count("computed_tokens", ids.numel())
+        with self.playing(role):
+            hidden: Tensor = self.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)[0]
+        read = np.concatenate([line * ids.shape[1] + row.read for line, row in enumerate(rows)])
+        return hidden.flatten(0, 1).index_select(0, self.device.indices(read))
+
+    def _adopt(self, layer_name: str, layer: nn.Module) -> None:
+        projections = {}
+        for name, linear in anatomy.linears(layer).items():
+            projections[f"{layer_name}.{name}"] = projection = Projection(linear)
+            layer.set_submodule(name, projection)
+        for name, module in list(layer.named_modules()):
+            if isinstance(module, NewGELUActivation):  # The same function, in one kernel instead of eight.
+                layer.set_submodule(name, nn.GELU("tanh"))
+        layer.forward = partial(self._run_layer, self.layer_count, layer.forward, projections)
+        self.projections |= projections
+        self.layer_count += 1
+
+    def _run_layer(
+        self, index: int, forward: Callable[..., Any], projections: dict[str, Projection], *args: Any, **kwargs: Any
+    ) -> Any:
+        role, attends = self._passing
+        if attends is not None:
+            kwargs["attend"] = attends[index]
+
+        def run_as_role(*args: Any) -> Any:
+            for name, projection in projections.items():
+                projection.update, projection.scale = role.updates[name], role.scale
+            return forward(*args, **kwargs)
+
+        if torch.is_grad_enabled() and index < self.plan.recomputed_layers:
+            return checkpoint(run_as_role, *args, use_reentrant=False, preserve_rng_state=False)
+        return run_as_role(*args)
+
+    def _embed_end_row(self, embedding: nn.Module, args: tuple[Tensor], embedded: Tensor) -> Tensor:
+        end_row = self._passing[0].end_row
+        if end_row is None or not self.model.config.tie_word_embeddings:
+            return embedded
+        row = end_row.weight.to(embedded.dtype) * getattr(embedding, "embed_scale", 1)
+        return torch.where(args[0][..., None] == end_row.token, row.to(embedded.dtype), embedded)

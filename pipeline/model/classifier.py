@@ -1,0 +1,74 @@
+"""A reward model that cannot share the backbone. It has its own tokenizer, so it is given text, never token ids."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from onecard.pipeline.data.packing import split
+from onecard.pipeline.data.rows import Messages
+from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.device import Device
+from onecard.pipeline.memory.visitor import Visitor
+
+
+def find_label(config: PreTrainedConfig, label: str | None) -> int:
+    name = config.name_or_path
+    if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or []):
+        raise JobError(f"{name} is not a sequence classifier, so it has no trained head to give rewards.")
+    labels = {text.casefold(): int(index) for index, text in (config.id2label or {}).items()}
+    if label is None and config.num_labels == 1:
+        return 0
+    if label is None or label.casefold() not in labels:
+        known = ", ".join(map(str, (config.id2label or {}).values()))
+        raise JobError(f"Say which label of {name} to reward, with 'label'. It has: {known}.")
+    return labels[label.casefold()]
+
+
+class VisitingClassifier:
+    def __init__(
+        self, model: Any, tokenizer: PreTrainedTokenizerBase, device: Device, *, label: int = 0, offset: float = 0.0
+    ) -> None:
+        self._model, self._tokenizer, self._device = model, tokenizer, device
+        self._label, self._offset = label, offset
+        self._own_pad = model.config.pad_token_id
+        model.config.use_cache = False
+        self._visitor = Visitor(model, device)
+        self._limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 2**20)
+        tokenizer.truncation_side = "left"  # The reply is what is judged, and it comes last.
+
+    @torch.no_grad()
+    def score(self, conversations: Sequence[Messages], texts: Sequence[str], tokens_per_pass: int) -> Tensor:
+        """`texts` are the conversations as the policy saw them, for a classifier with no chat template of its own."""
+        rows = [[self._encode(*both)] for both in zip(conversations, texts, strict=True)]
+        scores = torch.empty(len(rows))
+        with self._visitor.visit():
+            for indices in split(rows, tokens_per_pass, tokens_per_pass):
+                scores[indices] = self._score_pass([rows[index][0] for index in indices]).cpu()
+        return scores + self._offset
+
+    def _encode(self, conversation: Messages, text: str) -> Tokens:
+        templated = bool(self._tokenizer.chat_template)
+        if templated:
+            turns = [{"role": message.role, "content": message.content} for message in conversation]
+            text = cast(str, self._tokenizer.apply_chat_template(turns, tokenize=False))
+        ids = self._tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self._limit)
+        return Tokens.read_at_end(np.array(ids, np.int32))
+
+    def _score_pass(self, rows: list[Tokens]) -> Tensor:
+        pad = self._own_pad
+        if pad is None:  # A decoder finds a row's end by the pad id, so lend it one that ends no row.
+            pad = self._model.config.pad_token_id = min(set(range(len(rows) + 1)) - {row.ids[-1] for row in rows})
+        lines = [self._device.indices(row.ids) for row in rows]
+        ids = pad_sequence(lines, batch_first=True, padding_value=pad)
+        mask = pad_sequence([torch.ones_like(line) for line in lines], batch_first=True)
+        logits: Tensor = self._model(input_ids=ids, attention_mask=mask).logits.float()
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        others = logits.index_fill(1, self._device.indices([self._label]), -torch.inf)
+        return logits[:, self._label] - others.logsumexp(1)

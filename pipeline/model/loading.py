@@ -1,0 +1,75 @@
+"""Models and tokenizers from transformers: never with remote code, and never with weights silently left random."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from bitsandbytes.nn.modules import Linear4bit
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.device import Device
+
+
+@contextmanager
+def explained(location: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise JobError(f"Cannot load the model {location}: {str(error).strip().splitlines()[0]}") from error
+
+
+def load_config(location: str) -> PreTrainedConfig:
+    with explained(location):
+        return cast(PreTrainedConfig, AutoConfig.from_pretrained(location, trust_remote_code=False))
+
+
+def load_tokenizer(location: str) -> PreTrainedTokenizerBase:
+    with explained(location):
+        tokenizer = AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+    # Without its files, transformers builds an empty tokenizer and says nothing.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise JobError(f"The model {location} has no tokenizer. Save one into its folder.")
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def load_stock(auto_class: Any, location: str, *, fresh: tuple[str, ...] = (), **options: Any) -> PreTrainedModel:
+    """Frozen, with dropout off. `fresh` names the weights that the checkpoint may lack."""
+    with explained(location):
+        model, found = auto_class.from_pretrained(
+            location, trust_remote_code=False, output_loading_info=True, **options
+        )
+    if missing := sorted(set(found["missing_keys"]) - set(fresh)):
+        raise JobError(f"The model {location} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    for module in model.modules():
+        if isinstance(module, Linear4bit):
+            # On such CPUs the layer would repack itself in its first rollout, and pass no gradient from then on.
+            module.support_avx512bf16_for_cpu = False
+    return cast(PreTrainedModel, model.eval().requires_grad_(False))
+
+
+def placed_on(device: Device, *, quantized: bool) -> dict[str, Any]:
+    """Options for `load_stock` that put a model wholly on the device."""
+    options: dict[str, Any] = {"dtype": device.dtype, "device_map": {"": device.place}}
+    if quantized:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=device.dtype,
+        )
+    return options
+
+
+def skeleton(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    """The modules without their weights."""
+    with explained(str(config.name_or_path)), torch.device("meta"):
+        return cast(PreTrainedModel, auto_class.from_config(config, trust_remote_code=False))

@@ -1,0 +1,29 @@
+"""From an order to the code for its kind of stage."""
+
+from functools import partial
+
+from onecard.pipeline.protocol import Result
+from onecard.pipeline.spec import Merge, Ppo, Reward, Sft
+from onecard.pipeline.stages.context import Context
+from onecard.pipeline.stages.merge import merge
+from onecard.pipeline.stages.ppo import PpoStage
+from onecard.pipeline.stages.reward import RewardStage
+from onecard.pipeline.stages.sft import SftStage
+from onecard.pipeline.stages.training import train_adapter
+
+
+def run(context: Context) -> Result:
+    """Runs the stage in this process. A result is never overwritten: a stage that has one is done."""
+    if result := context.folder.read_result():
+        return result
+    match stage := context.order.job.stages[context.order.index]:
+        case Sft():
+            result = train_adapter(context, stage, partial(SftStage, context, stage))
+        case Reward():
+            result = train_adapter(context, stage, partial(RewardStage, context, stage))
+        case Ppo():
+            result = train_adapter(context, stage, partial(PpoStage, context, stage))
+        case Merge():
+            result = merge(context)
+    context.folder.write_result(result)
+    return result

@@ -1,0 +1,88 @@
+"""The reward model: an adapter and a head on the bare base, trained to score the chosen reply above the rejected."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onecard.pipeline.data.examples import Example
+from onecard.pipeline.data.splits import epoch_batch
+from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.model.adapter_files import save_adapter
+from onecard.pipeline.model.reloading import Probe
+from onecard.pipeline.model.roles import Head
+from onecard.pipeline.preparation import Prepared
+from onecard.pipeline.protocol import Metrics, Noted
+from onecard.pipeline.spec import Reward
+from onecard.pipeline.stages.context import Context
+from onecard.pipeline.stages.training import AdapterStage
+from onecard.pipeline.train.loop import Progress
+from onecard.pipeline.train.losses import preference_loss, wilson_interval
+from onecard.pipeline.train.optimiser import Optimiser
+
+CENTRING_PAIRS = 256
+
+
+def _share_won(first: Tensor, second: Tensor) -> float:
+    """A tie counts as half."""
+    return (torch.sign(first - second).float().mean().item() + 1) / 2
+
+
+class RewardStage(AdapterStage):
+    def __init__(self, context: Context, stage: Reward, prepared: Prepared) -> None:
+        super().__init__(context, prepared, stage.seed)
+        self.stage = stage
+        self.role = self.backbone.new_role(context.order.job.lora, self.generator).trainable(self.device.place)
+        self.head = Head.random(self.backbone.vocabulary.width, self.generator).trainable(self.device.place)
+        self.head.offset.requires_grad_(False)  # It cancels out of the loss.
+        self.optimiser = Optimiser([*self.role.tensors(), self.head.weight], stage, self.device)
+
+    def update(self, step: int) -> Progress:
+        pairs = epoch_batch(self.prepared.train, self.stage.batch_size, self.stage.seed, step)
+        seen = []
+        for _, rows in self.backbone.passes([pair.rows for pair in pairs]):
+            scores = self.head(self.backbone.states(self.role, rows)).view(-1, 2)
+            self.optimiser.accumulate(preference_loss(*scores.T).sum() / len(pairs))
+            seen.append(scores.detach())
+        metrics = self._judge(torch.cat(seen)) | {"tokens": sum(len(row.ids) for pair in pairs for row in pair.rows)}
+        self.optimiser.step()
+        return Progress(metrics)
+
+    def evaluate(self) -> Metrics:
+        if not (pairs := self.prepared.held_out):
+            return {}
+        metrics = self._judge(self._score_pairs(pairs))
+        low, high = wilson_interval(metrics["accuracy"], len(pairs))
+        lengths = torch.tensor([[len(row.ids) for row in pair.rows] for pair in pairs])
+        longer_wins = _share_won(*lengths.T)
+        message = (
+            f"The reward model gets {metrics['accuracy']:.1%} of {len(pairs):,} held-out pairs right "
+            f"(95% interval {low:.1%} to {high:.1%}). 'The longer reply wins' gets {longer_wins:.1%}."
+        )
+        if at_chance := low <= 0.5:
+            message += " That could be chance, and PPO would then learn nothing of use from it."
+        self.context.folder.append_event(Noted(level="warning" if at_chance else "info", message=message))
+        return metrics | {"accuracy_low": low, "accuracy_high": high, "longer_wins": longer_wins, "pairs": len(pairs)}
+
+    def export(self, folder: Path) -> Probe:
+        sample = epoch_batch(self.prepared.train, CENTRING_PAIRS, self.stage.seed, step=1)
+        self.head.offset.sub_(self._score_pairs(sample).mean())
+        save_adapter(folder, self.backbone.model, self.prepared.base, self.role, self.head)
+        self.prepared.chat.pad_apart_from_closing()
+        self.prepared.chat.save(folder)
+        rows = self.probe_rows()
+        scores = self._score([Tokens.read_at_end(np.array(row, np.int32)) for row in rows])
+        return Probe(rows=rows, outputs=scores.tolist())
+
+    def _score(self, rows: Sequence[Tokens]) -> Tensor:
+        return torch.cat(self.backbone.measure(self.role, rows, lambda _, states: self.head(states)))
+
+    def _score_pairs(self, pairs: Sequence[Example]) -> Tensor:
+        return self._score([row for pair in pairs for row in pair.rows]).view(-1, 2)
+
+    @staticmethod
+    def _judge(scores: Tensor) -> Metrics:
+        chosen, rejected = scores.T
+        return {"loss": preference_loss(chosen, rejected).mean().item(), "accuracy": _share_won(chosen, rejected)}

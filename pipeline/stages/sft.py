@@ -1,0 +1,46 @@
+"""Supervised fine-tuning: cross-entropy on the assistant's tokens."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from onecard.pipeline.data.examples import Example
+from onecard.pipeline.data.splits import epoch_batch
+from onecard.pipeline.model.reloading import Probe
+from onecard.pipeline.preparation import Prepared
+from onecard.pipeline.protocol import Metrics
+from onecard.pipeline.spec import Sft
+from onecard.pipeline.stages.context import Context
+from onecard.pipeline.stages.training import AdapterStage
+from onecard.pipeline.train.loop import Progress
+from onecard.pipeline.train.optimiser import Optimiser
+
+
+class SftStage(AdapterStage):
+    def __init__(self, context: Context, stage: Sft, prepared: Prepared) -> None:
+        super().__init__(context, prepared, stage.seed)
+        self.stage = stage
+        self.policy = self.received_policy()
+        self.optimiser = Optimiser(self.policy.tensors(), stage, self.device)
+
+    def update(self, step: int) -> Progress:
+        batch = epoch_batch(self.prepared.train, self.stage.batch_size, self.stage.seed, step)
+        loss = float(sum(self.optimiser.accumulate(share) for share in self.loss_by_pass(batch)))
+        self.optimiser.step()
+        return Progress({"loss": loss, "tokens": sum(len(row.ids) for example in batch for row in example.rows)})
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        return {"loss": float(sum(self.loss_by_pass(self.prepared.held_out)))} if self.prepared.held_out else {}
+
+    def loss_by_pass(self, batch: Sequence[Example]) -> Iterator[Tensor]:
+        """Each pass's share of the mean over the whole batch's tokens."""
+        groups = [[row] for example in batch for row in example.rows]
+        learnt = sum(len(row.read) for (row,) in groups)
+        for _, rows in self.backbone.passes(groups):
+            yield -self.backbone.logprobs(self.policy, rows, self.backbone.states(self.policy, rows)).sum() / learnt
+
+    def export(self, folder: Path) -> Probe:
+        return self.export_policy(self.policy, folder)

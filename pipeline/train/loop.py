@@ -1,0 +1,138 @@
+"""The one training loop: update, report, checkpoint, stop. Each stage brings only its algorithm."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from threading import Event
+
+import torch
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.planner import Planner
+from onecard.pipeline.model.backbone import Backbone
+from onecard.pipeline.protocol import Checkpointed, Metrics, Noted, Sample, StageFolder, Started, Stepped
+from onecard.pipeline.spec import Training
+from onecard.pipeline.train.checkpoints import Checkpoint, load_checkpoint
+from onecard.pipeline.train.optimiser import Optimiser
+
+CHECKPOINT_SECONDS = 300
+
+
+class Stopped(Exception):
+    """The stage was asked to stop, and has saved its work."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    metrics: Metrics
+    samples: list[Sample] = field(default_factory=list)
+
+
+class Algorithm(ABC):
+    backbone: Backbone
+    optimiser: Optimiser
+    steps_twice = False
+    """Whether an update can step the optimiser and then compute more."""
+
+    def __init__(self) -> None:
+        self.controls: dict[str, float] = {}
+        """Any other numbers that carry over from one update to the next."""
+
+    @abstractmethod
+    def update(self, step: int) -> Progress: ...
+
+    @abstractmethod
+    def evaluate(self) -> Metrics:
+        """On the held-out examples; nothing if there are none."""
+
+
+@dataclass
+class Loop:
+    algorithm: Algorithm
+    stage: Training
+    steps: int
+    planner: Planner
+    folder: StageFolder
+    stop: Event
+
+    def run(self) -> Metrics:
+        """Train to the last step, from the checkpoint if there is one. Returns that step's metrics."""
+        done, metrics = self._resume()
+        self.folder.append_event(Started(step=done, steps=self.steps))
+        saved_at = time.monotonic()
+        for step in range(done + 1, self.steps + 1):
+            metrics = self._step(step)
+            every = self.stage.checkpoint_every
+            due = step % every == 0 if every else time.monotonic() - saved_at > CHECKPOINT_SECONDS
+            # Read once: a stop that came just after the checkpoint was passed over would lose work.
+            stopping = self.stop.is_set()
+            if due or stopping or step == self.steps:
+                self._save(step, metrics)
+                saved_at = time.monotonic()
+            if stopping:
+                raise Stopped
+        if not self.algorithm.optimiser.applied:
+            raise self.algorithm.optimiser.divergence()
+        return metrics
+
+    def _step(self, step: int) -> Metrics:
+        algorithm, device = self.algorithm, self.algorithm.backbone.device
+        algorithm.optimiser.schedule(step, self.steps)
+        start = device.clock()
+        progress = self._update_within_memory(step)
+        metrics = {"seconds": device.clock() - start}
+        metrics |= progress.metrics | algorithm.optimiser.metrics() | device.take_counts()
+        if step == self.steps or (self.stage.eval_every and step % self.stage.eval_every == 0):
+            metrics |= {f"eval_{name}": value for name, value in algorithm.evaluate().items()}
+            device.take_counts()
+        # JSON has no NaN. A step that gave one shows in `skipped_steps`.
+        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        self.folder.append_event(Stepped(step=step, metrics=metrics, samples=progress.samples))
+        return metrics
+
+    def _update_within_memory(self, step: int) -> Progress:
+        algorithm, backbone = self.algorithm, self.algorithm.backbone
+        # An update that ends with its only optimiser step has changed nothing when it fails, and needs no copy.
+        before = algorithm.optimiser.state() if algorithm.steps_twice else None
+        while True:
+            try:
+                return algorithm.update(step)
+            except torch.OutOfMemoryError as error:
+                smaller = self.planner.shrink(backbone.plan)
+                if smaller is None:
+                    raise JobError(
+                        f"Step {step} ran out of memory, even with the smallest plan. Lower max_length, "
+                        "or check whether another program is using the card."
+                    ) from error
+            # Out here, the traceback no longer holds the failed attempt's tensors.
+            algorithm.optimiser.discard_gradients()
+            if before:
+                algorithm.optimiser.restore(before)
+            backbone.plan = smaller
+            backbone.device.release()
+            message = f"Step {step} ran out of memory. Redoing it with {smaller}."
+            self.folder.append_event(Noted(level="warning", message=message))
+
+    def _save(self, step: int, metrics: Metrics) -> None:
+        Checkpoint(
+            step=step,
+            optimiser=self.algorithm.optimiser.state(),
+            controls=self.algorithm.controls,
+            metrics=metrics,
+            card=self.planner.card,
+            plan=self.algorithm.backbone.plan,
+            threads=torch.get_num_threads(),
+        ).save(self.folder.path)
+        self.folder.append_event(Checkpointed(step=step))
+
+    def _resume(self) -> tuple[int, Metrics]:
+        saved = load_checkpoint(self.folder.path)
+        if saved is None:
+            return 0, {}
+        self.algorithm.optimiser.restore(saved.optimiser)
+        self.algorithm.controls = saved.controls
+        if saved.card == self.planner.card:
+            self.algorithm.backbone.plan = saved.plan
+            torch.set_num_threads(saved.threads)
+        return saved.step, saved.metrics

@@ -1,0 +1,59 @@
+"""Every architecture gives stock transformers' numbers, on whichever path it takes."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.model.anatomy import PACKABLE
+from tests.tiny import FAMILIES
+from tests.workbench import MERGE, disturb, ppo, reward, sft
+
+CAUSAL = sorted(FAMILIES.keys() - {"bert"})
+
+
+def test_every_architecture_that_is_packed_is_tested():
+    assert PACKABLE.issubset(CAUSAL)
+
+
+@pytest.mark.parametrize("family", CAUSAL)
+def test_the_whole_pipeline_runs_and_its_artifacts_reload(job, model, family):
+    results = job(sft(), reward(), ppo(), MERGE, base=model(family)).run()
+    assert [result.metrics["reload_gap"] < 1e-4 for result in results] == [True] * 4
+    assert results[-1].metrics["drift"] < 1e-4
+
+
+@pytest.mark.parametrize("family", sorted(PACKABLE))
+def test_a_row_gives_the_same_logprobs_alone_padded_or_packed(job, model, family):
+    rng = np.random.default_rng(0)
+    prefix = rng.integers(4, 260, 11)
+    ids = [np.r_[prefix[:shared], rng.integers(0, 260, own)] for shared, own in [(11, 9), (11, 2), (4, 30), (0, 5)]]
+    rows = [Tokens.predicting(row.astype(np.int32), 1) for row in ids]
+    stock = AutoModelForCausalLM.from_pretrained(model(family))
+    alone = [stock(row[None]).logits[0, :-1].log_softmax(-1).gather(1, row[1:, None]) for row in map(torch.tensor, ids)]
+
+    for packed in (True, False):
+        stage = job(sft(), base=model(family)).stage(packed=packed, logit_rows=7)
+        logprobs = stage.backbone.logprobs(stage.policy, rows, stage.backbone.states(stage.policy, rows))
+        torch.testing.assert_close(logprobs, torch.cat(alone)[:, 0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", sorted(PACKABLE))
+def test_the_engine_samples_what_stock_generation_does(job, model, family):
+    bench = job(reward(steps=1), ppo(max_new_tokens=12), base=model(family))
+    replies = []
+    for packed in (True, False):
+        stage = bench.stage(packed=packed, rollout_rows=4)
+        disturb(stage.policy)
+        replies.append([episode.reply.tolist() for episode in stage.roll_out(stage.prepared.train, step=1)])
+    assert replies[0] == replies[1]
+
+
+def test_rope_that_depends_on_the_longest_row_takes_the_padded_path(job, model):
+    base = model("llama", rope_scaling=None)
+    assert job(sft(), base=base).stage().backbone.plan.packed
+    config = AutoModelForCausalLM.from_pretrained(base).config
+    config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    config.save_pretrained(base)
+    assert not job(sft(), base=base).stage().backbone.plan.packed

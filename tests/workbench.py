@@ -1,0 +1,128 @@
+"""Runs a job's stages in the test's own process, on tiny models."""
+
+import json
+import random
+from dataclasses import replace
+
+import torch
+
+from onecard.pipeline.preflight import check_job
+from onecard.pipeline.preparation import prepare
+from onecard.pipeline.protocol import Card, CheckJob, DataFile, Inputs, Order, StageFolder
+from onecard.pipeline.spec import parse_job
+from onecard.pipeline.stages.context import Context
+from onecard.pipeline.stages.kinds import run
+from onecard.pipeline.stages.ppo import PpoStage
+from onecard.pipeline.stages.reward import RewardStage
+from onecard.pipeline.stages.sft import SftStage
+
+CPU = Card(device="cpu", name="CPU", budget_bytes=4 * 2**30)
+TOPICS = ["tea", "the rain", "a film", "this phone", "my old red bicycle", "soup"]
+
+
+def words(rng, letters):
+    return "".join(rng.choices(letters, k=rng.randint(2, 9)))
+
+
+def conversations(count=12, seed=0):
+    rng = random.Random(seed)
+    return [{"prompt": f"On {rng.choice(TOPICS)}?", "completion": words(rng, "abxy")} for _ in range(count)]
+
+
+def pairs(count=24, seed=0):
+    """People prefer the start of the alphabet."""
+    rng = random.Random(seed)
+    return [
+        {"prompt": f"On {rng.choice(TOPICS)}?", "chosen": words(rng, "ab"), "rejected": words(rng, "xy")}
+        for _ in range(count)
+    ]
+
+
+def prompts():
+    return [{"prompt": f"On {topic}?"} for topic in TOPICS]
+
+
+def sft(**settings):
+    return {"kind": "sft", "data": conversations(), "steps": 2, "batch_size": 6, "learning_rate": 5e-3} | settings
+
+
+def reward(**settings):
+    return {"kind": "reward", "data": pairs(), "steps": 2, "batch_size": 6, "learning_rate": 5e-3} | settings
+
+
+def ppo(**settings):
+    sizes = {"steps": 2, "batch_size": 8, "max_new_tokens": 6}
+    return {"kind": "ppo", "data": prompts(), "learning_rate": 3e-3} | sizes | settings
+
+
+MERGE = {"kind": "merge"}
+
+
+class Workbench:
+    """Stages give their rows in place of a file's name."""
+
+    def __init__(self, folder, model, stages, card=CPU, **settings):
+        self.folder, self.card, datasets = folder, card, {}
+        folder.mkdir(exist_ok=True)
+
+        def as_file(rows):
+            path = folder / f"rows-{len(datasets)}.jsonl"
+            path.write_text("\n".join(map(json.dumps, rows)))
+            datasets[path.name] = DataFile(path=path, name=path.name)
+            return path.name
+
+        stages = [stage | {key: as_file(stage[key]) for key in ("data", "eval_data") if key in stage} for stage in stages]
+        job = parse_job({"model": str(model), "stages": stages, **settings})
+        self.inputs = Inputs(datasets=datasets, models={name: name for name in job.model_names()})
+        self.report = check_job(CheckJob(job=job, inputs=self.inputs, card=card))
+        self.job = self.report.job
+
+    def context(self, index):
+        folder = StageFolder(self.folder / self.job.stage_name(index))
+        order = Order(job=self.job, index=index, inputs=self.inputs, card=self.card)
+        folder.write_order(order)
+        return Context(order, folder)
+
+    def run(self, count=None):
+        return [run(self.context(index)) for index in range(len(self.job.stages))[:count]]
+
+    def stage(self, index=-1, **plan):
+        """A stage that is ready for its first update, after those before it have run."""
+        index %= len(self.job.stages)
+        self.run(index)
+        context, stage = self.context(index), self.job.stages[index]
+        prepared = prepare(context.order, stage)
+        prepared = replace(prepared, plan=replace(prepared.plan, **plan))
+        built = {"sft": SftStage, "reward": RewardStage, "ppo": PpoStage}[stage.kind](context, stage, prepared)
+        built.optimiser.schedule(1, 1)
+        return built
+
+    def events(self, index, kind):
+        events, _ = StageFolder(self.folder / self.job.stage_name(index)).read_events()
+        return [event for event in events if event.type == kind]
+
+    def series(self, index, metric):
+        return [event.metrics[metric] for event in self.events(index, "step")]
+
+
+def disturb(role, size=0.05):
+    """A new adapter changes nothing, which would hide most faults."""
+    generator = torch.Generator().manual_seed(7)
+    with torch.no_grad():
+        for tensor in role.tensors():
+            tensor += size * torch.randn(tensor.shape, generator=generator).to(tensor.device)
+    return role
+
+
+def gradient(stage, update):
+    """What `update` would have applied, as one vector, with nothing applied."""
+    taken = []
+    stage.optimiser.step = lambda: taken.append(torch.cat([weight.grad.flatten() for weight in stage.optimiser.weights]))
+    update()
+    del stage.optimiser.step
+    stage.optimiser.discard_gradients()
+    return taken[0].cpu()
+
+
+def relative_gap(actual, expected):
+    return ((actual.float().cpu() - expected.float().cpu()).norm() / expected.float().cpu().norm()).item()
