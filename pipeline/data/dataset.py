@@ -1,10 +1,10 @@
 """What a data file holds, and its rows for one kind of stage. Starts fast: imports no torch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from onecard.pipeline.data.files import Record, layout_advice, quoted, read_records, shorten
+from onecard.pipeline.data.files import Record, is_table, quoted, read_records, shorten
 from onecard.pipeline.data.formats import CONVERTERS, Fields, Unusable, flatten, parse_mapping
 from onecard.pipeline.data.rows import Pair, Row
 from onecard.pipeline.errors import JobError
@@ -12,41 +12,35 @@ from onecard.pipeline.protocol import DataFile, DatasetReport, Skipped, SkippedR
 from onecard.pipeline.spec import DataKind
 
 PREVIEW_ROWS = 3
+PREVIEW_TURNS = 20
 PREVIEW_CHARACTERS = 200
 LISTED_SKIPS = 100
 
 _RICHEST_FIRST: tuple[DataKind, ...] = ("preference", "sft", "prompts")
-_ROW_NAMES: dict[DataKind, str] = {"sft": "conversation", "preference": "preference pair", "prompts": "prompt"}
+_ROW_NAMES: dict[DataKind, str] = {"sft": "conversation", "preference": "preference pair", "prompts": "row"}
+_HEADER_ADVICE = (
+    " The header must be the first line, with no title above it."
+    ' If there is no header, give columns by position, such as {"prompt": "#1", "response": "#2"}.'
+)
 
 
 def describe(file: DataFile) -> DatasetReport:
     """The kinds that the file serves. The counts and the preview are those of the richest one."""
-    tallies = {kind: _Tally() for kind in CONVERTERS}
-    with _naming(file):
-        for outcomes in _convert(file, list(tallies)):
-            for tally, outcome in zip(tallies.values(), outcomes, strict=True):
-                tally.add(outcome)
-        kinds = [kind for kind, tally in tallies.items() if tally.rows]
-        if not kinds:
-            raise tallies["prompts"].refusal(file, "row")
-    richest = tallies[min(kinds, key=_RICHEST_FIRST.index)]
+    reading = _Reading(file, _RICHEST_FIRST)
+    deque(reading, maxlen=0)
+    richest = next(tally for tally in reading.tallies.values() if tally.rows)
+    unused = {"unused_columns": quoted(reading.unused)} if reading.unused else {}
     return DatasetReport(
-        kinds=kinds,
+        kinds=[kind for kind in CONVERTERS if reading.tallies[kind].rows],
         rows=richest.rows,
         skipped=Skipped(count=richest.skipped, reasons=richest.first_skips),
-        preview=[_preview(row) for row in richest.first_rows],
+        preview=[{**_preview(row), **unused} for row in richest.first_rows],
     )
 
 
 def read_rows(file: DataFile, kind: DataKind) -> Iterator[Row | SkippedRow]:
-    """Each row in order, or the reason that it was skipped. If all were skipped, raises `JobError` after the last."""
-    tally = _Tally()
-    with _naming(file):
-        for (outcome,) in _convert(file, [kind]):
-            tally.add(outcome)
-            yield outcome
-        if not tally.rows:
-            raise tally.refusal(file, _ROW_NAMES[kind])
+    """Each row in order, or why it was skipped. Some faults show only at the end of the file, so read to the end."""
+    return iter(_Reading(file, [kind]))
 
 
 @dataclass
@@ -66,45 +60,55 @@ class _Tally:
             if self.rows <= PREVIEW_ROWS:
                 self.first_rows.append(outcome)
 
-    def refusal(self, file: DataFile, wanted: str) -> JobError:
-        if not self.first_skips:
-            return JobError(f"It has no rows. {layout_advice(file)}")
-        first = self.first_skips[0]
-        return JobError(f"It has no usable {wanted}. Line {first.line}: {first.reason} {layout_advice(file)}")
 
+class _Reading:
+    """One pass over a file, which tries each record as each of the kinds."""
 
-@contextmanager
-def _naming(file: DataFile) -> Iterator[None]:
-    try:
-        yield
-    except JobError as error:
-        raise JobError(f"{file.name}: {error}") from error
+    def __init__(self, file: DataFile, kinds: Iterable[DataKind]) -> None:
+        self.file = file
+        self.tallies = {kind: _Tally() for kind in kinds}
+        self.columns: dict[str, None] = {}
+        self.unused: dict[str, None] = {}
+        self.recognised = False
 
+    def __iter__(self) -> Iterator[Row | SkippedRow]:
+        try:
+            mapping = parse_mapping(self.file.columns)
+            for record in read_records(self.file):
+                for kind, tally in self.tallies.items():
+                    outcome = self._convert(record, mapping, kind) if isinstance(record, Record) else record
+                    tally.add(outcome)
+                    yield outcome
+            self._check_mapping(mapping)
+            self._check_rows()
+        except JobError as error:
+            raise JobError(f"{self.file.name}: {error}") from error
 
-def _convert(file: DataFile, kinds: list[DataKind]) -> Iterator[list[Row | SkippedRow]]:
-    """For each record, what it gives as each of the kinds."""
-    mapping = parse_mapping(file.columns)
-    unseen = set(mapping.values()) - {""}
-    first: Record | None = None
-    for record in read_records(file):
-        if isinstance(record, SkippedRow):
-            yield [record for _ in kinds]
-            continue
-        first = first or record
-        unseen -= record.cells.keys()
-        yield [_row(record, mapping, kind) for kind in kinds]
-    # JSON rows may leave out empty cells, so only the end of the file shows that a name is misspelt.
-    if first and unseen:
-        raise JobError(
-            f"Its columns mapping names {quoted(sorted(unseen))}, which no row has. Choose from {quoted(first.cells)}."
-        )
+    def _convert(self, record: Record, mapping: dict[str, str], kind: DataKind) -> Row | SkippedRow:
+        self.columns |= dict.fromkeys(record.cells)
+        try:
+            fields = Fields(flatten(record.cells), mapping)
+            self.unused |= dict.fromkeys(fields.unused)
+            self.recognised |= bool(fields.columns)
+            return CONVERTERS[kind](fields)
+        except Unusable as reason:
+            return record.skip(str(reason))
 
+    def _check_mapping(self, mapping: dict[str, str]) -> None:
+        # JSON rows may leave out their empty cells, so only the whole file shows that a name is misspelt.
+        absent = [column for column in mapping.values() if column and column not in self.columns]
+        if absent and self.columns:
+            raise JobError(f"Its columns mapping names {quoted(absent)}, but its columns are {quoted(self.columns)}.")
 
-def _row(record: Record, mapping: dict[str, str], kind: DataKind) -> Row | SkippedRow:
-    try:
-        return CONVERTERS[kind](Fields(flatten(record.cells), mapping))
-    except Unusable as reason:
-        return record.skip(str(reason))
+    def _check_rows(self) -> None:
+        if any(tally.rows for tally in self.tallies.values()):
+            return
+        kind, tally = list(self.tallies.items())[-1]  # The kind that asks least has the most basic complaint.
+        if not tally.skipped:
+            raise JobError("It has no rows. Check that it was saved in full.")
+        first = tally.first_skips[0]
+        advice = _HEADER_ADVICE if is_table(self.file) and not self.recognised else ""
+        raise JobError(f"It has no usable {_ROW_NAMES[kind]}. Line {first.line}: {first.reason}{advice}")
 
 
 def _preview(row: Row) -> dict[str, object]:
@@ -112,7 +116,7 @@ def _preview(row: Row) -> dict[str, object]:
         return shorten(text, PREVIEW_CHARACTERS)
 
     messages = row.prompt if isinstance(row, Pair) else row.messages
-    turns = [{"role": turn.role, "content": short(turn.content)} for turn in messages]
+    turns = [{"role": turn.role, "content": short(turn.content)} for turn in messages[:PREVIEW_TURNS]]
     if isinstance(row, Pair):
         return {"prompt": turns, "chosen": short(row.chosen), "rejected": short(row.rejected)}
     return {"messages": turns}

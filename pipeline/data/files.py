@@ -7,6 +7,7 @@ import json
 import lzma
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -27,14 +28,11 @@ Cells = dict[str, object]
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
-_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t"}
 _SAMPLE_CHARACTERS = 2**16
 _SPACE = re.compile(r"\s*")
+_OPEN_OBJECT = re.compile(r"\{(.*[\[{])?[ \r]*\n")
 _JSON_LAYOUT = "Write one JSON array of rows, or one JSON object on each line."
-_HEADER_ADVICE = (
-    "The header must be the first line, with no title above it. "
-    'If there is no header, give columns by position, such as {"prompt": "#1", "response": "#2"}.'
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +59,8 @@ def quoted(names: Iterable[str]) -> str:
     return shorten(", ".join(repr(shorten(name, 40)) for name in names), 400) or "none"
 
 
-def layout_advice(file: DataFile) -> str:
-    """What to check when no row of a file makes sense."""
-    return _HEADER_ADVICE if _ending(file) in _SEPARATORS else _JSON_LAYOUT
+def is_table(file: DataFile) -> bool:
+    return _ending(file) in _SEPARATORS
 
 
 def read_records(file: DataFile) -> Iterator[Record | SkippedRow]:
@@ -80,6 +77,10 @@ def read_records(file: DataFile) -> Iterator[Record | SkippedRow]:
             _check_size(text.buffer)
             if ending in _JSON_ENDINGS:
                 yield from _read_json(text)
+            elif ending == ".txt" and "\t" not in _sample(text):
+                raise JobError(
+                    "Plain text has no prompts or replies. Write it as JSON Lines or CSV, with those columns."
+                )
             else:
                 by_position = any(re.fullmatch(r"#\d+", column) for column in file.columns.values())
                 yield from _read_table(text, _SEPARATORS[ending], has_header=not by_position)
@@ -121,7 +122,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
 def _sample(text: IO[str]) -> str:
     start = text.read(_SAMPLE_CHARACTERS)
     text.seek(0)
-    return start.lstrip()
+    return start.lstrip("\r\n")
 
 
 def _cells(pairs: Iterable[tuple[str, object]]) -> Cells:
@@ -137,10 +138,10 @@ _JSON = json.JSONDecoder(object_pairs_hook=_cells, parse_int=str, parse_float=st
 
 
 def _read_json(text: IO[str]) -> Iterator[Record | SkippedRow]:
-    start = _sample(text)
+    start = _sample(text).lstrip()
     if start.startswith("["):
         return _read_json_array(text.read())
-    if start.startswith("{") and start.partition("\n")[0].strip()[-1] in "{[" and "\n" in start:
+    if _OPEN_OBJECT.match(start):
         raise JobError(f"It starts with a JSON object that spans several lines. {_JSON_LAYOUT}")
     return (_parse_json_line(line, number) for number, line in enumerate(_lines(text), 1) if line.strip())
 
@@ -149,7 +150,8 @@ def _parse_json_line(text: str, line: int) -> Record | SkippedRow:
     try:
         return _json_record(_JSON.decode(text), line)
     except json.JSONDecodeError as error:
-        return SkippedRow(line=line, reason=f"The line is not valid JSON ({error.msg}: column {error.pos + 1}).")
+        reason = f"The line is not valid JSON ({error.msg}: column {error.pos + 1}). {_JSON_LAYOUT}"
+        return SkippedRow(line=line, reason=reason)
     except RecursionError:
         return SkippedRow(line=line, reason="The row is nested too deeply.")
 
@@ -187,7 +189,7 @@ def _skip_space(text: str, position: int) -> int:
 def _json_record(value: object, line: int, item: int | None = None) -> Record | SkippedRow:
     if isinstance(value, dict):
         return Record(line, value, item)
-    return Record(line, {}, item).skip("The row is not a JSON object.")
+    return Record(line, {}, item).skip(f"The row is not a JSON object. {_JSON_LAYOUT}")
 
 
 def _read_table(text: IO[str], separators: str, *, has_header: bool) -> Iterator[Record | SkippedRow]:
@@ -224,9 +226,21 @@ def _filled_width(row: list[str]) -> int:
     return max((position for position, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
+def _has_bare_quotes(text: IO[str]) -> bool:
+    """Many TSV files never quote their cells. Text right after a closing quote proves that this is one of them."""
+    try:
+        deque(csv.reader(_lines(text), delimiter="\t", strict=True), maxlen=0)
+    except csv.Error as error:
+        return "expected after" in str(error)
+    finally:
+        text.seek(0)
+    return False
+
+
 def _table_rows(text: IO[str], separator: str, *, padded: bool) -> Iterator[tuple[int, list[str]]]:
+    quote = None if separator == "\t" and _has_bare_quotes(text) else '"'
     # Without `strict`, one stray quote swallows the rows that follow it.
-    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=padded, strict=True)
+    reader = csv.reader(_lines(text), delimiter=separator, quotechar=quote, skipinitialspace=padded, strict=True)
     line = 1
     try:
         for row in reader:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal
 
-from onecard.pipeline.data.files import REPEATED, Cells, fold, quoted, shorten
+from onecard.pipeline.data.files import REPEATED, Cells, fold, quoted
 from onecard.pipeline.data.rows import Conversation, Message, Messages, Pair, Prompt, Row
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.spec import DataKind
@@ -40,7 +40,7 @@ _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
 }
 _HUMAN = re.compile(r"(?:\A\s*|\r?\n\r?\n)Human: ?")
 _ASSISTANT = re.compile(r"\r?\n\r?\nAssistant: ?")
-_MESSAGES_AS_TEXT = re.compile(r"""\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""(?s)\[?\{.*["'](role|from)["']: ?["'](user|human|assistant|gpt)["']""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -67,15 +67,14 @@ class Fields:
     def __init__(self, cells: Cells, mapping: Mapping[str, str]) -> None:
         self.cells = cells
         self.mapping = mapping
-        self.columns = {field: column for field, column in mapping.items() if not _is_empty(cells.get(column))}
+        self.columns = {field: column for field, column in mapping.items() if column and _is_filled(cells.get(column))}
         self.unused: list[str] = []
         for column, value in cells.items():
-            if column in mapping.values() or _is_empty(value):
+            if column in mapping.values() or not _is_filled(value):
                 continue
-            field = _FIELD_OF.get(column)
-            if field is None or field in mapping:
+            if (field := self._field_of(column)) is None:
                 self.unused.append(column)
-            elif cells[first := self.columns.setdefault(field, column)] is not value and cells[first] != value:
+            elif (first := self.columns.setdefault(field, column)) != column and cells[first] != value:
                 raise JobError(f"Both {first!r} and {column!r} could be the {field}. {self.advice({field: first})}")
 
     def __contains__(self, field: str) -> bool:
@@ -92,41 +91,52 @@ class Fields:
     def text(self, field: str) -> str:
         value = self.value(field)
         if value is not None and not isinstance(value, str):
-            raise Unusable(
-                f"{self.columns[field]!r} is not text. Make it text, or leave it out. {self.advice({field: ''})}"
-            )
+            advice = self.advice({field: ""})
+            raise Unusable(f"{self.columns[field]!r} is not text. Make it text, or leave it out. {advice}")
         return value or ""
 
     def missing(self, field: str) -> Unusable:
-        names = (self.mapping[field],) if field in self.mapping else FIELDS[field]
-        if field == "prompt":
-            names += ("instruction", *FIELDS["messages"])
-        if empty := [name for name in names if name in self.cells and name not in self.unused]:
+        """Why the row has nothing for this field."""
+        alternatives = (field, "instruction", "messages") if field == "prompt" else (field,)
+        if empty := [name for name in self.cells if self._field_of(name) in alternatives]:
             return Unusable(f"{quoted(empty)} is empty.")
-        # The longest text is the likeliest: the other columns tend to be ids and labels.
-        guess = max(self.unused, key=lambda name: len(_as_text(self.cells[name])), default="COLUMN")
-        return Unusable(f"No column holds the {field}. {self.advice({field: shorten(guess, 40)})}")
+        if self.unused == ["text"] and not self.columns:
+            advice = self.advice({"prompt": "text"})
+            return Unusable(f"Bare text has no reply to learn. Split it in two, or use it as prompts only. {advice}")
+        return Unusable(f"No column holds the {field}. {self.advice({field: self._likeliest_column()})}")
 
     def advice(self, change: Mapping[str, str]) -> str:
         example = json.dumps({**self.mapping, **change}, ensure_ascii=False).encode(errors="replace").decode()
         return f"The columns are {quoted(self.cells)}. Give a columns mapping, such as {example}."
 
+    def _field_of(self, column: str) -> str | None:
+        mapped = next((field for field, name in self.mapping.items() if name == column), None)
+        return mapped or (None if _FIELD_OF.get(column) in self.mapping else _FIELD_OF.get(column))
+
+    def _likeliest_column(self) -> str:
+        """The first spare column that reads like a sentence, since the others tend to be ids and labels."""
+        spare = self.unused + [self.columns[field] for field in ("input", "context") if field in self]
+        names = [name for name in spare if name.replace(" ", "_").isidentifier() and len(name) <= 40]
+        return max(names, key=lambda name: len(_as_text(self.cells[name]).split(maxsplit=2)), default="COLUMN")
+
 
 def to_prompt(fields: Fields) -> Prompt:
-    messages = _opening(fields)
-    if not _has_user(messages) and "chosen" in fields:
+    messages = _without_reply(_opening(fields))
+    if "chosen" in fields:  # It may hold the prompt, or more of it than the other columns do.
         messages = _without_reply(_side(fields, "chosen", messages))
-    return Prompt(_checked_prompt(fields, _without_reply(messages)))
+    return Prompt(_checked_prompt(fields, messages))
 
 
 def to_conversation(fields: Fields) -> Conversation:
     messages = _opening(fields)
-    prompt = _without_reply(messages)
-    if prompt == messages:
-        messages = _side(fields, "chosen" if "chosen" in fields and "response" not in fields else "response", prompt)
-    elif "response" in fields and fields.value("response") != messages[-1].content:
-        raise Unusable(f"The messages end with one reply, and the row has another. {fields.advice({'response': ''})}")
-    _checked_prompt(fields, _without_reply(messages))
+    prompt = to_prompt(fields).messages
+    if messages and messages[-1].role == "assistant":
+        if "response" in fields and fields.value("response") != messages[-1].content:
+            raise Unusable(f"The row has a reply besides that in its messages. {fields.advice({'response': ''})}")
+    elif "response" in fields or "chosen" in fields:
+        messages = _side(fields, "response" if "response" in fields else "chosen", prompt)
+    else:
+        raise Unusable("The messages end with no reply.") if "messages" in fields else fields.missing("response")
     return Conversation(_checked(messages))
 
 
@@ -151,7 +161,7 @@ CONVERTERS: dict[DataKind, Callable[[Fields], Row]] = {
 
 
 def flatten(cells: Cells) -> Cells:
-    """Turns a summarize-from-feedback comparison into a plain pair, with that paper's prompt."""
+    """Turns a summarize-from-feedback comparison into a plain pair."""
     if not cells.keys() >= _SUMMARY_COLUMNS:
         return cells
     match cells:
@@ -170,31 +180,28 @@ def _opening(fields: Fields) -> Messages:
     listed = next((name for name in ("prompt", "input") if isinstance(fields.value(name), list | dict)), None)
     listed = "messages" if "messages" in fields else listed
     parts = {name: fields.text(name) for name in _REQUEST_FIELDS if name in fields and name != listed}
+    history = _history(fields.value("history"))
     if listed:
         turns = _messages(fields.value(listed))
         if extra := [name for name, text in parts.items() if not any(text in turn.content for turn in turns)]:
             advice = fields.advice(dict.fromkeys(extra, ""))
             raise Unusable(f"The {extra[0]} is not in the messages. Move it there, or leave it out. {advice}")
-    else:
-        _refuse_stray_request(fields)
-        turns = (Message("user", "\n\n".join(dict.fromkeys(parts.values()))),) if parts else ()
-    turns = _history(fields.value("history")) + turns
-    system = Message("system", fields.text("system"))
-    return (system, *turns) if system.content and system not in turns else turns
-
-
-def _refuse_stray_request(fields: Fields) -> None:
-    """`input` and `context` usually go with a request, and an unknown column beside them may be it."""
-    has_request = "prompt" in fields or "instruction" in fields
-    if not has_request and any(name in fields for name in _REQUEST_FIELDS) and set(fields.unused) - {"id"}:
+    elif "instruction" in parts or "prompt" in parts:
+        turns = (Message("user", "\n\n".join(dict.fromkeys(parts.values()))),)
+    elif parts or history:
+        # These only go with a request, which must be empty or have a name that we do not know.
         raise fields.missing("prompt")
+    else:
+        turns = ()
+    system = Message("system", fields.text("system"))
+    return (system, *history, *turns) if system.content and system not in turns else history + turns
 
 
 def _side(fields: Fields, field: str, opening: Messages) -> Messages:
     """The whole conversation that ends with this field's reply. The field may repeat the opening, or not."""
     value = fields.value(field)
     if value is None:
-        raise fields.missing(field if _has_user(opening) or "chosen" in fields else "prompt")
+        raise fields.missing(field)
     if not isinstance(value, str):
         turns = _messages(value)
     elif field != "response" and _HUMAN.match(value) and _ASSISTANT.search(value):
@@ -205,9 +212,8 @@ def _side(fields: Fields, field: str, opening: Messages) -> Messages:
         repeated = set(turns)
         opening = tuple(turn for turn in opening if turn not in repeated)
         if _has_user(opening):
-            raise Unusable(
-                f"The prompt differs from the one in {fields.columns[field]!r}. {fields.advice({'prompt': ''})}"
-            )
+            advice = fields.advice({"prompt": ""})
+            raise Unusable(f"The prompt differs from the one in {fields.columns[field]!r}. {advice}")
     if not turns or turns[-1].role != "assistant":
         raise Unusable(f"{fields.columns[field]!r} does not end with the assistant's reply.")
     return opening + turns
@@ -222,13 +228,15 @@ def _transcript(text: str) -> Iterator[Message]:
 
 
 def _history(value: object) -> Messages:
+    if value in (None, "[]"):  # The second is an empty list in a CSV cell.
+        return ()
     turns: list[Message] = []
-    for exchange in value if isinstance(value, list) else filter(None, [value]):
+    for exchange in value if isinstance(value, list) else [value]:
         match exchange:
             case [str(request), str(reply)]:
                 turns += Message("user", request), Message("assistant", reply)
             case _:
-                turns += _messages([exchange])
+                turns.append(_message(exchange))
     return tuple(turns)
 
 
@@ -263,7 +271,7 @@ def _content(value: object) -> str:
 
 
 def _refuse_attachments(cells: Cells) -> None:
-    if found := [name for name in _ATTACHMENTS if name in cells and not _is_empty(cells[name])]:
+    if found := [name for name in _ATTACHMENTS if name in cells and _is_filled(cells[name])]:
         raise Unusable(f"The row has {quoted(found)}. Tool calls, images and other media are not supported.")
 
 
@@ -281,7 +289,7 @@ def _checked(messages: Messages) -> Messages:
             raise Unusable(f"The {turn.role}'s turn is empty.")
         if _SURROGATE.search(turn.content):
             raise Unusable(f"The {turn.role}'s turn holds half a character (a lone surrogate escape).")
-        if _MESSAGES_AS_TEXT.match(turn.content) and "role" in turn.content and "content" in turn.content:
+        if _MESSAGES_AS_TEXT.match(turn.content):
             raise Unusable("A cell holds messages written out as text. Export them as JSON Lines, with real lists.")
     return messages
 
@@ -301,5 +309,5 @@ def _as_text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _is_empty(value: object) -> bool:
-    return not value.strip() if isinstance(value, str) else value in (None, [], {})
+def _is_filled(value: object) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
