@@ -1,0 +1,9 @@
+"""The ways in which the store says no. Each message names the cause and the remedy."""
+
+
+class NotFound(Exception):
+    """There is no such record."""
+
+
+class Conflict(Exception):
+    """The request does not suit the present state."""

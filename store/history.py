@@ -1,0 +1,66 @@
+"""A job's events, step metrics and samples: copied from its stages' files, and read back in order."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from onecard.pipeline.protocol import Event, Started, Stepped
+from onecard.store.database import Database
+from onecard.store.home import Home
+from onecard.store.tables import EventRow, StageRow
+
+EventType = Literal["status", "started", "step", "sample", "checkpoint", "note", "failed", "finished"]
+
+PACE_STEPS = 20
+"""About how many of the latest steps the time per step is averaged over."""
+
+
+@dataclass(frozen=True)
+class History:
+    database: Database
+    home: Home
+
+    def ingest(self, job_id: str, index: int) -> None:
+        """Copy a stage's new events. The offset is committed with the rows, so each arrives exactly once."""
+        with self.database.write.begin() as session:
+            stage = session.get_one(StageRow, (job_id, index))
+            events, stage.events_offset = self.home.stage(job_id, stage.name).read_events(stage.events_offset)
+            for event in events:
+                _track(session, stage, event)
+                session.add_all(_rows(stage, event))
+
+    def page(
+        self, job_id: str, types: Collection[EventType], *, stage: str | None = None, after: int, limit: int
+    ) -> list[EventRow]:
+        query = select(EventRow).where(EventRow.job_id == job_id, EventRow.type.in_(types), EventRow.id > after)
+        if stage is not None:
+            query = query.where(EventRow.stage == stage)
+        with self.database.read() as session:
+            return list(session.scalars(query.order_by(EventRow.id).limit(limit)))
+
+
+def _track(session: Session, stage: StageRow, event: Event) -> None:
+    match event:
+        case Started():
+            stage.step, stage.steps = event.step, event.steps
+        case Stepped():
+            stage.step, stage.metrics = event.step, event.metrics
+            seconds = event.metrics["seconds"]
+            pace = stage.seconds_per_step or seconds
+            stage.seconds_per_step = pace + (seconds - pace) / min(max(event.step, 1), PACE_STEPS)
+            # A resumed stage repeats the steps after its checkpoint, and only the repeat is in the weights.
+            session.execute(
+                delete(EventRow)
+                .filter_by(job_id=stage.job_id, stage=stage.name)
+                .where(EventRow.step >= event.step, EventRow.type.in_(("step", "sample")))
+            )
+
+
+def _rows(stage: StageRow, event: Event) -> list[EventRow]:
+    data = event.model_dump(exclude={"type", "time"})
+    shared = {"job_id": stage.job_id, "stage": stage.name, "time": event.time, "step": data.pop("step", None)}
+    samples = [EventRow(type="sample", data=sample, **shared) for sample in data.pop("samples", ())]
+    return [EventRow(type=event.type, data=data, **shared), *samples]

@@ -1,0 +1,56 @@
+"""The one folder that holds all of a server's state."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from onecard.pipeline.protocol import StageFolder
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @property
+    def database(self) -> Path:
+        return self.path / "onecard.db"
+
+    @property
+    def admin_token(self) -> Path:
+        return self.path / "admin.token"
+
+    @property
+    def url(self) -> Path:
+        """Where a running server tells clients on its own machine how to reach it."""
+        return self.path / "server.url"
+
+    @property
+    def card(self) -> Path:
+        return self.path / "card.json"
+
+    @property
+    def incoming(self) -> Path:
+        """Uploads that have not passed their check yet."""
+        return self.path / "incoming"
+
+    def lock(self, holder: str) -> Path:
+        return self.path / f"{holder}.lock"
+
+    def dataset(self, dataset_id: str) -> Path:
+        return self.path / "datasets" / dataset_id
+
+    def job(self, job_id: str) -> Path:
+        return self.path / "jobs" / job_id
+
+    def stage(self, job_id: str, name: str) -> StageFolder:
+        return StageFolder(self.job(job_id) / name)
+
+    def create(self) -> None:
+        """Make what is missing, readable by this user alone."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        # A folder that already holds files may be shared on purpose, so only what is ours in it is closed.
+        if not any(self.path.iterdir()):
+            self.path.chmod(0o700)
+        for folder in (self.path / "datasets", self.path / "jobs", self.incoming):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        if not self.database.exists():
+            self.database.touch(mode=0o600)

@@ -1,0 +1,153 @@
+"""The queue. Each change of a job's state is one transaction, together with the event that tells of it."""
+
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from onecard.pipeline.protocol import Inputs, JobReport, Result
+from onecard.pipeline.spec import Job
+from onecard.store.database import Database
+from onecard.store.errors import Conflict, NotFound
+from onecard.store.states import ENDED, ON_CARD, TRANSITIONS, Action, State, status_of
+from onecard.store.tables import EventRow, JobRow, StageRow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    owner: str
+    job: Job
+    idempotency_key: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.job.model_dump_json().encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Jobs:
+    database: Database
+
+    def add(self, submission: Submission, inputs: Inputs, report: JobReport) -> JobRow:
+        with self.database.write.begin() as session:
+            if earlier := _earlier(session, submission):
+                return earlier
+            job = JobRow(
+                id=f"job-{secrets.token_hex(5)}",
+                owner=submission.owner,
+                state="queued",
+                spec=report.job,
+                inputs=inputs,
+                idempotency_key=submission.idempotency_key,
+                fingerprint=submission.fingerprint,
+                stages=[_new_stage(session, report.job, index, steps) for index, steps in enumerate(report.steps)],
+            )
+            session.add(job)
+            session.flush()
+            _record_status(session, job)
+            session.add_all(
+                EventRow(job_id=job.id, type="note", data={"level": "warning", "message": note})
+                for note in report.notes
+            )
+            return job
+
+    def earlier(self, submission: Submission) -> JobRow | None:
+        """The job that this submission is a retry of."""
+        with self.database.read() as session:
+            return _earlier(session, submission)
+
+    def get(self, job_id: str) -> JobRow:
+        with self.database.read() as session:
+            return _get(session, job_id)
+
+    def page(self, *, after: str, limit: int) -> list[JobRow]:
+        """Newest first."""
+        query = select(JobRow).order_by(JobRow.number.desc()).limit(limit)
+        with self.database.read() as session:
+            return list(session.scalars(query.where(JobRow.number < _get(session, after).number) if after else query))
+
+    def on_card(self) -> list[str]:
+        return self._ids(*ON_CARD)
+
+    def waiting(self) -> list[str]:
+        """In the order in which they will run."""
+        return self._ids("queued")
+
+    def claim(self) -> JobRow | None:
+        """Start the job that was submitted first, if any is waiting."""
+        with self.database.write.begin() as session:
+            job = session.scalar(select(JobRow).where(JobRow.state == "queued").order_by(JobRow.number).limit(1))
+            if job:
+                _apply(session, job, "start")
+            return job
+
+    def apply(self, job_id: str, action: Action, *, error: str | None = None) -> JobRow:
+        with self.database.write.begin() as session:
+            job = _get(session, job_id)
+            _apply(session, job, action, error)
+            return job
+
+    def finish_stage(self, job_id: str, index: int, result: Result) -> JobRow:
+        """Record a stage's result. The last one ends the job."""
+        with self.database.write.begin() as session:
+            job = _get(session, job_id)
+            stage = job.stages[index]
+            stage.result, stage.step, stage.metrics = result, stage.steps, stage.metrics | result.metrics
+            session.add(EventRow(job_id=job.id, type="finished", stage=stage.name, data={"metrics": stage.metrics}))
+            if job.current_stage is None:
+                _apply(session, job, "succeed")
+            return job
+
+    def _ids(self, *states: State) -> list[str]:
+        with self.database.read() as session:
+            return list(session.scalars(select(JobRow.id).where(JobRow.state.in_(states)).order_by(JobRow.number)))
+
+
+def _get(session: Session, job_id: str) -> JobRow:
+    job = session.scalar(select(JobRow).where(JobRow.id == job_id))
+    if job is None:
+        raise NotFound(f"There is no job {job_id!r}. `onecard jobs` lists them.")
+    return job
+
+
+def _earlier(session: Session, submission: Submission) -> JobRow | None:
+    if submission.idempotency_key is None:
+        return None
+    job = session.scalar(select(JobRow).filter_by(owner=submission.owner, idempotency_key=submission.idempotency_key))
+    if job and job.fingerprint != submission.fingerprint:
+        raise Conflict(f"This Idempotency-Key was used for a different job, {job.id}. Use a new key.")
+    return job
+
+
+def _new_stage(session: Session, job: Job, index: int, steps: int) -> StageRow:
+    """Until it has run a step, a stage is expected to be as fast as the last one like it."""
+    sizes = job.stages[index].model_dump_json(include={"kind", "model", "batch_size", "max_length", "max_new_tokens"})
+    workload = f"{job.model} {sizes}"
+    pace = session.scalar(
+        select(StageRow.seconds_per_step)
+        .join(JobRow)
+        .where(StageRow.workload == workload, StageRow.step > 0)
+        .order_by(JobRow.number.desc())
+        .limit(1)
+    )
+    return StageRow(index=index, name=job.stage_name(index), steps=steps, workload=workload, seconds_per_step=pace)
+
+
+def _apply(session: Session, job: JobRow, action: Action, error: str | None = None) -> None:
+    if job.state not in TRANSITIONS[action]:
+        raise Conflict(f"Cannot {action} {job.id}: its state is '{job.state}'.")
+    before, job.state = job.state, TRANSITIONS[action][job.state]
+    if status_of(job.state) == status_of(before):
+        return
+    job.error = error
+    job.finished_at = time.time() if job.state in ENDED else None
+    if job.state == "running":
+        job.started_at = job.started_at or time.time()
+    _record_status(session, job)
+
+
+def _record_status(session: Session, job: JobRow) -> None:
+    session.add(EventRow(job_id=job.id, type="status", data={"status": job.state, "error": job.error}))

@@ -1,0 +1,122 @@
+"""The tables. Each change here needs a migration; a test compares the two."""
+
+import time
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import JSON, Dialect, ForeignKey, Index, MetaData, String, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from onecard.pipeline.protocol import DatasetReport, Inputs, Metrics, Result
+from onecard.pipeline.spec import Job
+from onecard.store.states import State
+
+
+class Document(TypeDecorator[BaseModel]):
+    """A pydantic record, kept as JSON."""
+
+    impl = String
+    cache_ok = True
+
+    def __init__(self, model: type[BaseModel]) -> None:
+        super().__init__()
+        self.model = model
+
+    def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> str | None:
+        return None if value is None else value.model_dump_json()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> BaseModel | None:
+        return None if value is None else self.model.model_validate_json(value)
+
+
+class Base(DeclarativeBase):
+    # A migration can only alter a constraint that has a name.
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+
+
+class UserRow(Base):
+    __tablename__ = "users"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    admin: Mapped[bool]
+    token_hash: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[float] = mapped_column(default=time.time)
+
+    def may_use(self, row: "DatasetRow | JobRow") -> bool:
+        return self.admin or row.owner == self.name
+
+
+class DatasetRow(Base):
+    __tablename__ = "datasets"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    owner: Mapped[str] = mapped_column(ForeignKey("users.name"))
+    name: Mapped[str]
+    bytes: Mapped[int]
+    columns: Mapped[dict[str, str]] = mapped_column(JSON)
+    report: Mapped[DatasetReport] = mapped_column(Document(DatasetReport))
+    created_at: Mapped[float] = mapped_column(default=time.time)
+
+
+class StageRow(Base):
+    __tablename__ = "stages"
+
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
+    index: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]
+    step: Mapped[int] = mapped_column(default=0)
+    steps: Mapped[int]
+    metrics: Mapped[Metrics] = mapped_column(JSON, default=dict)
+    workload: Mapped[str] = mapped_column(index=True)
+    """Equal for stages whose steps should take equally long."""
+    seconds_per_step: Mapped[float | None]
+    events_offset: Mapped[int] = mapped_column(default=0)
+    """How many bytes of the stage's own event file are in the events table."""
+    result: Mapped[Result | None] = mapped_column(Document(Result))
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (UniqueConstraint("owner", "idempotency_key"),)
+
+    number: Mapped[int] = mapped_column(primary_key=True)
+    """Rises with the time of submission."""
+    id: Mapped[str] = mapped_column(unique=True)
+    owner: Mapped[str] = mapped_column(ForeignKey("users.name"))
+    state: Mapped[State] = mapped_column(String, index=True)
+    spec: Mapped[Job] = mapped_column(Document(Job))
+    inputs: Mapped[Inputs] = mapped_column(Document(Inputs))
+    idempotency_key: Mapped[str | None]
+    fingerprint: Mapped[str]
+    """Of the job as it was submitted, to tell a retry from a reused key."""
+    error: Mapped[str | None]
+    created_at: Mapped[float] = mapped_column(default=time.time)
+    started_at: Mapped[float | None]
+    finished_at: Mapped[float | None]
+    stages: Mapped[list[StageRow]] = relationship(order_by=StageRow.index, lazy="selectin")
+
+    @property
+    def current_stage(self) -> StageRow | None:
+        return next((stage for stage in self.stages if stage.result is None), None)
+
+
+class EventRow(Base):
+    """One line of a job's history. Step metrics and samples are events too."""
+
+    __tablename__ = "events"
+    # Ids are cursors, so one that was deleted must never be given out again.
+    __table_args__ = (Index(None, "job_id", "stage", "step"), {"sqlite_autoincrement": True})
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    time: Mapped[float] = mapped_column(default=time.time)
+    type: Mapped[str]
+    stage: Mapped[str | None]
+    step: Mapped[int | None]
+    data: Mapped[dict[str, Any]] = mapped_column(JSON)
