@@ -1,0 +1,33 @@
+"""All that the worker needs from the place where stages run."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from onecard.pipeline.protocol import Failed, Result, StageFolder
+from onecard.store.card import CardReading
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The stage was told to stop before it had finished. Starting it again resumes it."""
+
+
+Outcome = Result | Failed | Stopped
+
+
+class StageRun(Protocol):
+    def poll(self) -> Outcome | None:
+        """None while the stage runs. Once there is an outcome, the card is free."""
+
+    def stop(self) -> None:
+        """Ask the stage to save a checkpoint and exit. Asking again changes nothing."""
+
+    def kill(self) -> None:
+        """End the stage now, with all that it started."""
+
+
+class Launcher(Protocol):
+    def probe(self) -> CardReading: ...
+
+    def start(self, folder: StageFolder) -> StageRun:
+        """Run the order in this folder."""

@@ -1,0 +1,90 @@
+"""Takes jobs from the queue, one at a time, and sees each stage through."""
+
+import logging
+import math
+import time
+
+from onecard.pipeline.protocol import Failed, Order, Result
+from onecard.store.card import write_reading
+from onecard.store.store import Store
+from onecard.store.tables import JobRow, StageRow
+from onecard.worker.launcher import Launcher, Outcome, StageRun, Stopped
+
+POLL_SECONDS = 0.2
+PROBE_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, store: Store, launcher: Launcher) -> None:
+        self._store = store
+        self._launcher = launcher
+        self._stopping = False
+        self._probed_at = -math.inf
+
+    def run(self) -> None:
+        """Work until `stop`. The caller makes sure that this is the home's only worker."""
+        self._recover()
+        while not self._stopping:
+            self._watch_card()
+            if job := self._store.jobs.claim():
+                self._run_job(job)
+            else:
+                time.sleep(POLL_SECONDS)
+
+    def stop(self) -> None:
+        """Have the running stage save a checkpoint, put its job back in the queue, and return from `run`."""
+        self._stopping = True
+
+    def _recover(self) -> None:
+        """A job that is on the card now was left by a worker that died, and its stage died with that worker."""
+        for job in map(self._store.jobs.get, self._store.jobs.on_card()):
+            for stage in job.stages:
+                self._store.history.ingest(job.id, stage.index)
+            self._store.jobs.apply(job.id, "release")
+
+    def _run_job(self, job: JobRow) -> None:
+        jobs = self._store.jobs
+        while stage := job.current_stage:
+            log.info("%s: stage %s", job.id, stage.name)
+            match self._run_stage(job, stage):
+                case Result() as result:
+                    job = jobs.finish_stage(job.id, stage.index, result)
+                case Failed(message=message):
+                    job = jobs.apply(job.id, "fail", error=f"Stage {stage.name} failed. {message}")
+                    break
+                case Stopped():
+                    job = jobs.apply(job.id, "release")
+                    break
+        log.info("%s: %s", job.id, job.state)
+
+    def _run_stage(self, job: JobRow, stage: StageRow) -> Outcome:
+        folder = self._store.home.stage(job.id, stage.name)
+        if result := folder.read_result():
+            return result
+        try:
+            folder.write_order(Order(job=job.spec, index=stage.index, inputs=job.inputs, card=self._launcher.probe()))
+            run = self._launcher.start(folder)
+        except OSError as error:
+            return Failed(message=f"It could not be started: {error}.")
+        while True:
+            outcome = run.poll()
+            self._store.history.ingest(job.id, stage.index)
+            if outcome:
+                return outcome
+            self._pass_on_requests(job.id, run)
+            self._watch_card()
+            time.sleep(POLL_SECONDS)
+
+    def _pass_on_requests(self, job_id: str, run: StageRun) -> None:
+        state = self._store.jobs.get(job_id).state
+        if state == "cancelling":
+            run.kill()
+        elif state == "pausing" or self._stopping:
+            run.stop()
+
+    def _watch_card(self) -> None:
+        if time.monotonic() - self._probed_at >= PROBE_SECONDS:
+            write_reading(self._store.home, self._launcher.probe())
+            self._probed_at = time.monotonic()
