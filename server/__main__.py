@@ -1,0 +1,37 @@
+"""The API's process, which `onecard serve` starts on a socket that is already listening."""
+
+import argparse
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import uvicorn
+
+from onecard.server.app import create_app
+from onecard.server.context import Service
+from onecard.store.home import Home
+from onecard.store.store import Store
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("home", type=Path)
+    parser.add_argument("--socket", type=int, required=True)
+    parser.add_argument("--models", type=Path, action="append", default=[])
+    arguments = parser.parse_args()
+
+    home = Home(arguments.home)
+    for abandoned in home.incoming.iterdir():
+        shutil.rmtree(abandoned)
+    # Uploads are spooled to the temporary folder, and the system's is often in memory.
+    tempfile.tempdir = str(home.incoming)
+
+    app = create_app(Service(Store(home), arguments.models))
+    # Without a time limit, one open event stream would keep the server from stopping.
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+    uvicorn.Server(config).run(sockets=[socket.socket(fileno=arguments.socket)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Has the pipeline look at a file or a job, in a time-limited process: what users send is never parsed in this one."""
+
+import os
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.protocol import Answer, Check, DatasetReport, JobReport, Refusal
+
+TIME_LIMIT_SECONDS = 600
+
+Report = TypeVar("Report", DatasetReport, JobReport)
+_ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
+
+
+class CheckCrashed(JobError):
+    """The fault is more likely the server's than the user's."""
+
+
+def run_check(check: Check, expected: type[Report], *, seconds: float = TIME_LIMIT_SECONDS) -> Report:
+    """Raises JobError with the pipeline's reason, if it refuses."""
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("ONECARD_TOKEN", None)
+    # In an empty folder, a Hub id cannot be taken for a relative path.
+    with TemporaryDirectory() as empty:
+        try:
+            process = subprocess.run(
+                [sys.executable, "-m", "onecard.pipeline.preflight"],
+                input=check.model_dump_json().encode(),
+                capture_output=True,
+                cwd=empty,
+                env=environment,
+                timeout=seconds,
+            )
+        except subprocess.TimeoutExpired:
+            raise JobError(
+                f"Checking this {check.check} took over {seconds:g} s. Use less data, or try again later."
+            ) from None
+    if process.returncode:
+        cause = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        sys.stderr.buffer.write(process.stderr)
+        raise CheckCrashed(f"The check of this {check.check} crashed with status {process.returncode}. {cause}")
+    answer = _ANSWER.validate_json(process.stdout)
+    if isinstance(answer, Refusal):
+        raise JobError(answer.message)
+    assert isinstance(answer, expected)
+    return answer

@@ -1,0 +1,65 @@
+"""A module that runs in its own process, is started again when it dies, and does not outlive its parent.
+
+The child is `python -m onecard.server.child MODULE ARGUMENTS`: it runs MODULE, and gets SIGTERM when its stdin closes.
+"""
+
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+RESTART_SECONDS = 2
+"""The least time between two starts, so that a child that cannot start does not spin."""
+
+
+class Child:
+    def __init__(self, module: str, arguments: Sequence[str], *, inherits: Sequence[int] = ()) -> None:
+        self._module = module
+        self._arguments = arguments
+        self._inherits = inherits
+        self._start()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def revive(self) -> None:
+        if not self.alive and time.monotonic() - self._started_at > RESTART_SECONDS:
+            print(f"{self._module} exited with status {self._process.returncode}. Starting it again.", file=sys.stderr)
+            self.kill()
+            self._start()
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        """End the child and whatever it left in its process group."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
+        self._process = subprocess.Popen(
+            # -P keeps files in the working directory from shadowing modules.
+            [sys.executable, "-P", "-m", __name__, self._module, *self._arguments],
+            stdin=subprocess.PIPE,
+            pass_fds=self._inherits,
+            # Ctrl-C must reach the parent alone, which then stops its children in good order.
+            start_new_session=True,
+        )
+
+
+def _follow_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    runpy.run_module(sys.argv.pop(1), run_name="__main__")

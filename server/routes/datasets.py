@@ -1,0 +1,82 @@
+"""Uploads. A file is kept only if the pipeline can read it."""
+
+import shutil
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import APIRouter, Form, UploadFile
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.protocol import CheckDataset, DataFile, DatasetReport, Skipped
+from onecard.pipeline.spec import DataKind
+from onecard.server.checks import run_check
+from onecard.server.context import Caller, TheService
+from onecard.server.pages import DEFAULT_LIMIT, Limit, Page
+from onecard.store.store import Store
+from onecard.store.tables import DatasetRow, UserRow
+
+router = APIRouter(prefix="/v1/datasets")
+
+
+class DatasetView(BaseModel):
+    id: str
+    owner: str
+    name: str
+    bytes: int
+    columns: dict[str, str]
+    created_at: float
+    kinds: list[DataKind]
+    rows: int
+    skipped: Skipped
+    preview: list[dict[str, object]]
+
+
+@router.post("", status_code=201)
+async def upload_dataset(
+    file: UploadFile, service: TheService, caller: Caller, columns: Annotated[str, Form()] = "{}"
+) -> DatasetView:
+    arguments = service.store, caller, file, _parse_columns(columns)
+    return _view(await to_thread.run_sync(_admit, *arguments, limiter=service.check_slots))
+
+
+@router.get("")
+def list_datasets(
+    service: TheService, caller: Caller, after: str = "", limit: Limit = DEFAULT_LIMIT
+) -> Page[DatasetView]:
+    return Page.of(map(_view, service.store.datasets.page(caller, after=after, limit=limit + 1)), limit)
+
+
+@router.get("/{dataset_id}")
+def get_dataset(dataset_id: str, service: TheService, caller: Caller) -> DatasetView:
+    return _view(service.store.datasets.get(caller, dataset_id))
+
+
+def _parse_columns(columns: str) -> dict[str, str]:
+    try:
+        return TypeAdapter(dict[str, str]).validate_json(columns)
+    except ValidationError:
+        raise JobError('\'columns\' must be a JSON object of names, such as {"prompt": "request"}.') from None
+
+
+def _admit(store: Store, owner: UserRow, file: UploadFile, columns: dict[str, str]) -> DatasetRow:
+    name = PureWindowsPath(file.filename or "upload").name[-255:]  # This kind of path splits at both slashes.
+    with TemporaryDirectory(dir=store.home.incoming) as folder:
+        upload = DataFile(path=Path(folder) / "upload", name=name, columns=columns)
+        with upload.path.open("wb") as copy:
+            shutil.copyfileobj(file.file, copy)
+        return store.datasets.add(owner, upload, run_check(CheckDataset(file=upload), DatasetReport))
+
+
+def _view(row: DatasetRow) -> DatasetView:
+    return DatasetView(
+        id=row.id,
+        owner=row.owner,
+        name=row.name,
+        bytes=row.bytes,
+        columns=row.columns,
+        created_at=row.created_at,
+        **dict(row.report),
+    )

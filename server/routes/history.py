@@ -1,0 +1,114 @@
+"""What a job has done so far: events, metrics, samples and logs."""
+
+import time
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
+from typing import Annotated, get_args
+
+import anyio
+from fastapi import APIRouter, Depends, Header, Query
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict
+from starlette.concurrency import run_in_threadpool
+
+from onecard.server.context import OwnJob, TheService
+from onecard.server.pages import DEFAULT_LIMIT, MAX_LIMIT, Limit, Page
+from onecard.store.history import EventType
+from onecard.store.logs import LogLine, read_log
+from onecard.store.states import ENDED
+
+router = APIRouter(prefix="/v1/jobs/{job_id}")
+
+POLL_SECONDS = 0.25
+KEEP_ALIVE_SECONDS = 15
+LARGEST_ID = 2**63 - 1
+ALL_BUT_SAMPLES = set(get_args(EventType)) - {"sample"}
+
+
+class EventView(BaseModel):
+    """Each type adds fields of its own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: int
+    time: float
+    type: str
+    stage: str | None
+    step: int | None
+
+
+@dataclass
+class Cursor:
+    """A place in one job's history, as the request gives it."""
+
+    service: TheService
+    job: OwnJob
+    stage: str | None = None
+    after: Annotated[int, Query(ge=0, le=LARGEST_ID)] = 0
+    limit: Limit = DEFAULT_LIMIT
+
+    def page(self, types: Collection[EventType]) -> Page[EventView]:
+        history = self.service.store.history
+        rows = history.page(self.job.id, types, stage=self.stage, after=self.after, limit=self.limit + 1)
+        views = (
+            EventView(id=row.id, time=row.time, type=row.type, stage=row.stage, step=row.step, **row.data)
+            for row in rows
+        )
+        return Page.of(views, self.limit)
+
+    async def follow(self, types: Collection[EventType]) -> AsyncIterator[str]:
+        """Server-sent events, until the job has ended."""
+        self.limit = MAX_LIMIT
+        kept_alive_at = time.monotonic()
+        while True:
+            # The state is read first: a job that had ended by then has all its events in the table.
+            job = await run_in_threadpool(self.service.store.jobs.get, self.job.id)
+            page = await run_in_threadpool(self.page, types)
+            for event in page.data:
+                yield f"id: {event.id}\ndata: {event.model_dump_json()}\n\n"
+                self.after = event.id
+            if page.has_more:
+                continue
+            if job.state in ENDED:
+                return
+            if time.monotonic() - kept_alive_at > KEEP_ALIVE_SECONDS:
+                yield ": keep-alive\n\n"
+                kept_alive_at = time.monotonic()
+            await anyio.sleep(POLL_SECONDS)
+
+
+@router.get("/events", response_model=Page[EventView])
+def list_events(
+    cursor: Annotated[Cursor, Depends()],
+    types: Annotated[list[EventType] | None, Query(alias="type")] = None,
+    accept: Annotated[str, Header()] = "",
+    last_event_id: Annotated[int, Header(ge=0, le=LARGEST_ID)] = 0,
+) -> Page[EventView] | StreamingResponse:
+    """A list, or with `Accept: text/event-stream` a live stream."""
+    if "text/event-stream" not in accept:
+        return cursor.page(types or ALL_BUT_SAMPLES)
+    cursor.after = last_event_id or cursor.after
+    unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(
+        cursor.follow(types or ALL_BUT_SAMPLES), headers=unbuffered, media_type="text/event-stream"
+    )
+
+
+@router.get("/metrics")
+def list_metrics(cursor: Annotated[Cursor, Depends()]) -> Page[EventView]:
+    return cursor.page(["step"])
+
+
+@router.get("/samples")
+def list_samples(cursor: Annotated[Cursor, Depends()]) -> Page[EventView]:
+    return cursor.page(["sample"])
+
+
+@router.get("/logs")
+def list_log_lines(
+    job: OwnJob,
+    service: TheService,
+    after: Annotated[str, Query(pattern=r"^[0-9]{1,2}-[0-9]{1,12}$")] = "0-0",
+    limit: Limit = DEFAULT_LIMIT,
+) -> Page[LogLine]:
+    return Page.of(read_log(service.store.home, job, after=after), limit)

@@ -1,0 +1,96 @@
+"""Submitting, listing and steering jobs."""
+
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Header, Request, Response
+from pydantic_core import from_json
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.protocol import CheckJob, Inputs, JobReport
+from onecard.pipeline.spec import Job, parse_job
+from onecard.server.checks import run_check
+from onecard.server.context import Caller, OwnJob, Service, TheService
+from onecard.server.job_view import JobView, Viewer
+from onecard.server.models import resolve_model
+from onecard.server.pages import DEFAULT_LIMIT, Limit, Page
+from onecard.store.card import read_reading
+from onecard.store.errors import NotFound
+from onecard.store.jobs import Submission
+from onecard.store.states import Action
+from onecard.store.tables import JobRow, UserRow
+
+router = APIRouter(prefix="/v1/jobs")
+
+JOB_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}}
+
+
+async def _job_in_body(request: Request) -> Job:
+    """Parsed here and not by FastAPI, so that mistakes are worded as they are everywhere else."""
+    try:
+        given = from_json(await request.body())
+    except ValueError as error:
+        raise JobError(f"The body is not JSON: {error}. To send a YAML file, use `onecard submit`.") from None
+    return parse_job(given)
+
+
+@router.post("", status_code=201, openapi_extra=JOB_BODY)
+async def submit_job(
+    job: Annotated[Job, Depends(_job_in_body)],
+    service: TheService,
+    caller: Caller,
+    response: Response,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> JobView:
+    submission = Submission(owner=caller.name, job=job, idempotency_key=idempotency_key)
+    row = await to_thread.run_sync(_admit, service, caller, submission, limiter=service.check_slots)
+    response.headers["Location"] = f"{router.prefix}/{row.id}"
+    return await to_thread.run_sync(_view, service, caller, row)
+
+
+@router.get("")
+def list_jobs(service: TheService, caller: Caller, after: str = "", limit: Limit = DEFAULT_LIMIT) -> Page[JobView]:
+    rows = service.store.jobs.page(after=after, limit=limit + 1)
+    return Page.of(map(Viewer.now(service.store, caller).view, rows), limit)
+
+
+@router.get("/{job_id}")
+def get_job(job_id: str, service: TheService, caller: Caller) -> JobView:
+    return _view(service, caller, service.store.jobs.get(job_id))
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(job: OwnJob, service: TheService, caller: Caller) -> JobView:
+    return _steer(service, caller, job, "cancel")
+
+
+@router.post("/{job_id}/pause")
+def pause_job(job: OwnJob, service: TheService, caller: Caller) -> JobView:
+    return _steer(service, caller, job, "pause")
+
+
+@router.post("/{job_id}/resume")
+def resume_job(job: OwnJob, service: TheService, caller: Caller) -> JobView:
+    return _steer(service, caller, job, "resume")
+
+
+def _admit(service: Service, caller: UserRow, submission: Submission) -> JobRow:
+    store, job = service.store, submission.job
+    if earlier := store.jobs.earlier(submission):
+        return earlier
+    try:
+        datasets = {name: store.datasets.file(caller, name) for name in job.dataset_names()}
+    except NotFound as error:
+        raise JobError(str(error)) from None
+    models = {name: resolve_model(name, service.model_folders) for name in job.model_names()}
+    inputs = Inputs(datasets=datasets, models=models)
+    report = run_check(CheckJob(job=job, inputs=inputs, card=read_reading(store.home)), JobReport)
+    return store.jobs.add(submission, inputs, report)
+
+
+def _steer(service: Service, caller: UserRow, job: JobRow, action: Action) -> JobView:
+    return _view(service, caller, service.store.jobs.apply(job.id, action))
+
+
+def _view(service: Service, caller: UserRow, job: JobRow) -> JobView:
+    return Viewer.now(service.store, caller).view(job)
