@@ -1,0 +1,3 @@
+from onecard.client.cli import main
+
+main()

@@ -1,0 +1,133 @@
+"""The Python client: one method for each route. Lists are iterators, which fetch page after page."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self, cast
+from urllib.parse import quote
+
+import httpx
+
+from onecard.client.credentials import Credentials, find_credentials
+from onecard.client.errors import ClientError, Refused, Unreachable
+from onecard.client.records import Artifact, Dataset, Event, Job, LogLine, Sample, User
+
+PAGE_SIZE = 1000
+TIMEOUT = httpx.Timeout(60, connect=10)
+CHECK_TIMEOUT = httpx.Timeout(60, connect=10, read=None)
+"""The server limits how long a check runs, but the request may first wait behind others."""
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+
+class Client:
+    def __init__(self, credentials: Credentials | None = None) -> None:
+        credentials = credentials or find_credentials()
+        self.url, token = credentials.url, credentials.token.strip()
+        if not (token and token.isascii() and token.isprintable()):
+            raise ClientError("That is not a token: it is empty, or holds characters that no token has. Copy it again.")
+        self._http = httpx.Client(
+            base_url=(url := _parse_url(self.url)),
+            headers={"Authorization": f"Bearer {token}"},
+            timeout=TIMEOUT,
+            # A proxy cannot reach this machine's loopback, and would be handed the token.
+            trust_env=url.host not in LOOPBACK,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def upload(self, path: Path, columns: Mapping[str, str] | None = None) -> Dataset:
+        with path.open("rb") as file:
+            form = {"data": {"columns": json.dumps(dict(columns or {}))}, "files": {"file": (path.name, file)}}
+            return cast(Dataset, self._json("POST", "/v1/datasets", timeout=CHECK_TIMEOUT, **form))
+
+    def submit(self, job: object, *, idempotency_key: str | None = None) -> Job:
+        """`job` names its datasets by id."""
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
+        return cast(Job, self._json("POST", "/v1/jobs", json=job, headers=headers, timeout=CHECK_TIMEOUT))
+
+    def job(self, job_id: str) -> Job:
+        return cast(Job, self._json("GET", _job_path(job_id)))
+
+    def jobs(self) -> Iterator[Job]:
+        """Newest first."""
+        return self._list("/v1/jobs")
+
+    def steer(self, job_id: str, action: Literal["pause", "resume", "cancel"]) -> Job:
+        return cast(Job, self._json("POST", _job_path(job_id, action)))
+
+    def events(self, job_id: str, *types: str, after: int | None = None) -> Iterator[Event]:
+        return self._list(_job_path(job_id, "events"), after=after, type=types)
+
+    def metrics(self, job_id: str, stage: str | None = None) -> Iterator[Event]:
+        return self._list(_job_path(job_id, "metrics"), stage=stage)
+
+    def samples(self, job_id: str, stage: str | None = None) -> Iterator[Sample]:
+        return self._list(_job_path(job_id, "samples"), stage=stage)
+
+    def logs(self, job_id: str, *, after: str | None = None) -> Iterator[LogLine]:
+        return self._list(_job_path(job_id, "logs"), after=after)
+
+    def artifacts(self, job_id: str) -> Iterator[Artifact]:
+        return self._list(_job_path(job_id, "artifacts"), cursor="path")
+
+    def read_artifact(self, job_id: str, path: str) -> Iterator[bytes]:
+        with self._open("GET", _job_path(job_id, "artifacts", *path.split("/"))) as response:
+            yield from response.iter_bytes()
+
+    def gpu(self) -> dict[str, Any]:
+        return cast(dict[str, Any], self._json("GET", "/v1/gpu"))
+
+    def add_user(self, name: str, *, admin: bool = False) -> User:
+        return cast(User, self._json("POST", "/v1/users", json={"name": name, "admin": admin}))
+
+    def users(self) -> Iterator[User]:
+        return self._list("/v1/users", cursor="name")
+
+    def _list(self, path: str, *, cursor: str = "id", **filters: Any) -> Iterator[Any]:
+        query = {name: value for name, value in filters.items() if value} | {"limit": PAGE_SIZE}
+        while True:
+            page = self._json("GET", path, params=query)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            query["after"] = page["data"][-1][cursor]
+
+    def _json(self, method: str, path: str, **options: Any) -> Any:
+        with self._open(method, path, **options) as response:
+            if response.headers.get("content-type") != "application/json":
+                raise ClientError(f"{self.url} does not answer like a onecard server. Check the URL.")
+            return json.loads(response.read())
+
+    @contextmanager
+    def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if response.headers.get("content-type") == "application/problem+json":
+                    raise Refused(response.status_code, json.loads(response.read())["detail"])
+                if not response.is_success:
+                    raise Unreachable(f"{self.url} answered {response.status_code}, and not as onecard does.")
+                yield response
+        except httpx.TransportError as error:
+            raise Unreachable(f"Cannot reach {self.url}: {error}. Is `onecard serve` running there?") from error
+
+
+def _parse_url(text: str) -> httpx.URL:
+    advice = f"{text!r} is not a server's URL. Write it like http://127.0.0.1:8000."
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        raise ClientError(advice) from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ClientError(advice)
+    return url
+
+
+def _job_path(*parts: str) -> str:
+    if not all(part.strip(".") for part in parts):
+        raise ClientError(f"{'/'.join(parts)!r} names no job. `onecard jobs` lists them.")
+    return "/v1/jobs/" + "/".join(quote(part, safe="") for part in parts)

@@ -1,0 +1,213 @@
+"""The `onecard` command."""
+
+import json
+import sys
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from onecard.client import follow, launch, wording
+from onecard.client.credentials import Credentials, default_home, save_credentials
+from onecard.client.download import download as download_artifacts
+from onecard.client.errors import ClientError
+from onecard.client.options import AsJson, JobFile, JobId, Memory, Models
+from onecard.client.records import ENDED
+from onecard.client.screen import Screen
+
+if TYPE_CHECKING:
+    from onecard.client.api import Client
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Fine-tune, reward model, PPO and merge, on one shared GPU.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def serve(
+    home: Annotated[Path | None, typer.Option(file_okay=False, help="Holds all state. Default: ONECARD_HOME.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    memory: Memory = None,
+    models: Models = None,
+) -> None:
+    """Start the API and the worker."""
+    launch.serve(home or default_home(), host=host, port=port, memory=memory, models=models or [])
+
+
+@app.command()
+def run(
+    file: JobFile,
+    output: Annotated[Path | None, typer.Option(help="A new or empty folder. Default: FILE-output.")] = None,
+    memory: Memory = None,
+    models: Models = None,
+) -> None:
+    """Run a job here and now, with no server."""
+    screen = Screen()
+    result = launch.run(file, output or Path(f"{file.stem}-output"), screen, memory=memory, models=models or [])
+    screen.say(f"The result is {result}")
+
+
+@app.command()
+def login(
+    url: str, token: Annotated[str, typer.Option(prompt=True, hide_input=True, help="Asked for when left out.")]
+) -> None:
+    """Remember a server and your token for it."""
+    credentials = Credentials(url.rstrip("/"), token.strip())
+    _connect(credentials).gpu()
+    Screen().say(f"Signed in to {credentials.url}. The token is in {save_credentials(credentials)}")
+
+
+@app.command()
+def submit(
+    file: JobFile,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow the job until it ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload a job's files and queue it."""
+    client, screen = _connect(), Screen(stderr=as_json)
+    job = follow.submit_file(client, file, screen)
+    if watch:
+        return _watch(client, job["id"], as_json)
+    follow.show_notes(client, job, screen)
+    return _report(job, f"Follow it with: onecard watch {job['id']}", as_json)
+
+
+@app.command()
+def jobs(
+    limit: Annotated[int, typer.Option(min=1, max=10**6, help="How many to show.")] = 30, as_json: AsJson = False
+) -> None:
+    """List everyone's jobs, newest first."""
+    found = list(islice(_connect().jobs(), limit))
+    if as_json:
+        return _print_json(found)
+    rows = ((job["id"], job["name"] or "", job["owner"], job["status"], wording.job_progress(job)) for job in found)
+    return Screen().table(("ID", "NAME", "OWNER", "STATUS", "PROGRESS"), rows)
+
+
+@app.command()
+def status(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show a job and its stages."""
+    job = _connect().job(job_id)
+    lines = [f"{job['id']} ({job['name'] or job['model']}, by {job['owner']}) is {wording.job_state(job)}"]
+    lines += [f"  {stage['name']:<10}{wording.stage_progress(stage)}" for stage in job["stages"]]
+    if job["status"] in ENDED:
+        lines.append(wording.ending(job))
+    _report(job, "\n".join(lines), as_json)
+
+
+@app.command()
+def watch(job_id: JobId, as_json: AsJson = False) -> None:
+    """Follow a job until it ends."""
+    _watch(_connect(), job_id, as_json)
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    live: Annotated[bool, typer.Option("--follow", help="Keep printing until the job ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a job's stages printed."""
+    client, screen = _connect(), Screen()
+    for line in follow.tail(client, job_id) if live else client.logs(job_id):
+        screen.say(json.dumps(line) if as_json else f"{line['stage']}  {line['text']}")
+
+
+@app.command()
+def cancel(job_id: JobId, as_json: AsJson = False) -> None:
+    """Stop a job at once."""
+    _steer(job_id, "cancel", as_json)
+
+
+@app.command()
+def pause(job_id: JobId, as_json: AsJson = False) -> None:
+    """Stop a job at the end of its step, with a checkpoint."""
+    _steer(job_id, "pause", as_json)
+
+
+@app.command()
+def resume(job_id: JobId, as_json: AsJson = False) -> None:
+    """Queue a paused, failed or cancelled job again."""
+    _steer(job_id, "resume", as_json)
+
+
+@app.command()
+def download(
+    job_id: JobId,
+    path: Annotated[str, typer.Argument(help="A file or folder, such as 4-merge/model. Default: all.")] = "",
+    output: Annotated[Path | None, typer.Option(help="Default: a folder named after the job.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch a job's adapters and models, and check them."""
+    files = map(str, download_artifacts(_connect(), job_id, output or Path(job_id), path))
+    if as_json:
+        _print_json(list(files))
+    else:
+        for file in files:
+            Screen().say(file)
+
+
+@app.command()
+def users(
+    name: Annotated[str | None, typer.Argument(help="Add this user, and print their token.")] = None,
+    admin: Annotated[bool, typer.Option("--admin", help="Make the new user an admin.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the users, or add one. For admins."""
+    client = _connect()
+    if name is not None:
+        user = client.add_user(name, admin=admin)
+        _report(user, f"The token of {user['name']}, which is shown only this once:\n{user['token']}", as_json)
+    elif as_json:
+        _print_json(list(client.users()))
+    else:
+        rows = ((user["name"], "admin" if user["admin"] else "member") for user in client.users())
+        Screen().table(("NAME", "ROLE"), rows)
+
+
+def _connect(credentials: Credentials | None = None) -> "Client":
+    from onecard.client.api import Client  # Importing httpx would double the time that --help takes.
+
+    return Client(credentials)
+
+
+def _watch(client: "Client", job_id: str, as_json: bool) -> None:
+    try:
+        job = follow.watch(client, job_id, Screen(stderr=as_json))
+    except KeyboardInterrupt:
+        advice = f"`onecard watch {job_id}` follows it again, and `onecard cancel {job_id}` stops it."
+        Screen(stderr=True).say(f"\n{job_id} keeps running. {advice}")
+        raise typer.Exit(INTERRUPTED) from None
+    _report(job, wording.ending(job), as_json)
+    raise typer.Exit(0 if job["status"] == "succeeded" else 1)
+
+
+def _steer(job_id: str, action: Literal["pause", "resume", "cancel"], as_json: bool) -> None:
+    job = _connect().steer(job_id, action)
+    _report(job, f"{job['id']} is {wording.job_state(job)}", as_json)
+
+
+def _report(data: object, text: str, as_json: bool) -> None:
+    if as_json:
+        _print_json(data)
+    else:
+        Screen().say(text)
+
+
+def _print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def main() -> None:
+    try:
+        app()
+    except (ClientError, OSError) as error:
+        Screen(stderr=True).say(str(error), "red")
+        sys.exit(1)

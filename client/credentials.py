@@ -1,0 +1,66 @@
+"""Which server to talk to, and with which token."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from onecard.client.errors import ClientError
+
+
+@dataclass(frozen=True)
+class Credentials:
+    url: str
+    token: str = field(repr=False)
+
+
+def default_home() -> Path:
+    return Path(os.environ.get("ONECARD_HOME") or platformdirs.user_data_path("onecard"))
+
+
+def find_credentials() -> Credentials:
+    """From the environment, `onecard login` or the local home. A token on disk only goes to the URL it belongs to."""
+    saved, local = _saved(), local_credentials(default_home())
+    known = [found for found in ((local, saved) if os.environ.get("ONECARD_HOME") else (saved, local)) if found]
+    url = os.environ.get("ONECARD_URL", "").rstrip("/") or next((found.url for found in known), None)
+    if not url:
+        raise ClientError(
+            f"No server is running on {default_home()}. Start one with `onecard serve`, "
+            "set ONECARD_HOME to the home of one that runs, or use `onecard login URL`."
+        )
+    token = os.environ.get("ONECARD_TOKEN") or next((found.token for found in known if found.url == url), None)
+    if not token:
+        raise ClientError(f"There is no token for {url}. Set ONECARD_TOKEN, or use `onecard login {url}`.")
+    return Credentials(url, token)
+
+
+def local_credentials(home: Path) -> Credentials | None:
+    """The admin's, while a server is running on this home."""
+    try:
+        return Credentials((home / "server.url").read_text(), (home / "admin.token").read_text().strip())
+    except (FileNotFoundError, PermissionError):
+        return None
+
+
+def save_credentials(credentials: Credentials) -> Path:
+    file = _login_file()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_suffix(".partial")
+    draft.touch(mode=0o600)
+    draft.write_text(json.dumps(asdict(credentials)))
+    return draft.replace(file)
+
+
+def _saved() -> Credentials | None:
+    try:
+        return Credentials(**json.loads(_login_file().read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        raise ClientError(f"{_login_file()} is damaged. Use `onecard login URL` again.") from None
+
+
+def _login_file() -> Path:
+    return platformdirs.user_config_path("onecard") / "login.json"

@@ -1,0 +1,77 @@
+"""A job as people write it: YAML whose data are files beside it."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from onecard.client.errors import ClientError
+
+DATASET_ID = re.compile(r"ds-[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    columns: tuple[tuple[str, str], ...] = ()
+
+
+def load_job(file: Path, name_of: Callable[[Source], str]) -> dict[str, Any]:
+    """The job, with a dataset's name in place of each data file. `name_of` is called once for each distinct file.
+
+    What is wrong with the rest is left for the job's schema to say.
+    """
+    job = _read(file)
+    stages = job["stages"] if isinstance(job.get("stages"), list) else []
+    # Every file is found before any is named, so that a mistyped path costs no upload.
+    found = [
+        (stage, field, [_source(entry, file.parent) for entry in _as_list(stage[field])])
+        for stage in stages
+        for field in ("data", "eval_data")
+        if isinstance(stage, dict) and field in stage
+    ]
+    name_once = cache(name_of)
+    for stage, field, entries in found:
+        stage[field] = [name_once(entry) if isinstance(entry, Source) else entry for entry in entries]
+    return job
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            # Through JSON, so that dates become text and stages that share an anchor stop being one object.
+            job = json.loads(json.dumps(yaml.safe_load(stream), default=str, allow_nan=False))
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise ClientError(f"{file} cannot be read as a job: {error}") from None
+    if not isinstance(job, dict):
+        raise ClientError(f"{file} is not a job. A job file is YAML with 'model' and 'stages'.")
+    return job
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _source(entry: object, folder: Path) -> Source | str:
+    match entry:
+        case str() if DATASET_ID.fullmatch(entry) and not (folder / entry).exists():
+            return entry
+        case str():
+            return Source(_find(entry, folder))
+        case {"file": str(name), **rest} if not rest:
+            return Source(_find(name, folder))
+        case {"file": str(name), "columns": dict(columns), **rest} if not rest:
+            return Source(_find(name, folder), tuple(sorted((key, str(value)) for key, value in columns.items())))
+    raise ClientError(f"{entry!r} is not data. Give a path, a dataset's id, or {{file: PATH, columns: {{...}}}}.")
+
+
+def _find(name: str, folder: Path) -> Path:
+    path = (folder / (Path(name).expanduser() if name.startswith("~/") else name)).absolute()
+    if not path.is_file():
+        raise ClientError(f"There is no file {path}. Paths in a job are relative to the job file.")
+    return path

@@ -1,0 +1,27 @@
+"""Arguments and options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+UNITS = {"MB": 10**6, "GB": 10**9, "MIB": 2**20, "GIB": 2**30}
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MG]I?B)", text.strip().upper())
+    size = round(float(match[1]) * UNITS[match[2]]) if match else 0
+    if not size:
+        raise typer.BadParameter(f"{text!r} is not a size. Write it like 11GiB, 12GB or 512MiB.")
+    return size
+
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
+JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The job, as YAML.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Memory = Annotated[int | None, typer.Option(parser=parse_size, metavar="SIZE", help="Cap the budget, such as 11GiB.")]
+Models = Annotated[
+    list[Path] | None,
+    typer.Option(exists=True, file_okay=False, help="A folder of models that jobs may name. Can be repeated."),
+]

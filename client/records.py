@@ -1,0 +1,90 @@
+"""The server's answers. They stay plain JSON, so that an older client can read a newer server's."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+ENDED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
+
+
+class Stage(TypedDict):
+    name: str
+    kind: str
+    status: Status
+    step: int
+    steps: int
+    metrics: dict[str, float]
+    eta_seconds: float | None
+
+
+class Job(TypedDict):
+    id: str
+    name: str | None
+    owner: str
+    model: str
+    status: Status
+    stopping: bool
+    stages: list[Stage]
+    queue_position: int | None
+    waiting_for: str | None
+    eta_seconds: float | None
+    error: str | None
+    spec: dict[str, Any] | None
+    """None for someone else's job."""
+    folder: str | None
+    """On the server. Only admins are told."""
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+
+
+class SkippedRow(TypedDict):
+    line: int
+    reason: str
+
+
+class Skipped(TypedDict):
+    count: int
+    reasons: list[SkippedRow]
+
+
+class Dataset(TypedDict):
+    id: str
+    name: str
+    kinds: list[str]
+    rows: int
+    skipped: Skipped
+    preview: list[dict[str, Any]]
+
+
+class Event(TypedDict):
+    id: int
+    time: float
+    type: str
+    stage: str | None
+    step: int | None
+    message: NotRequired[str]
+    metrics: NotRequired[dict[str, float]]
+
+
+class Sample(Event):
+    prompt: str
+    reply: str
+    score: float
+
+
+class LogLine(TypedDict):
+    id: str
+    stage: str
+    text: str
+
+
+class Artifact(TypedDict):
+    path: str
+    bytes: int
+    sha256: str
+
+
+class User(TypedDict):
+    name: str
+    admin: bool
+    token: NotRequired[str]

@@ -1,0 +1,69 @@
+"""Jobs, stages and datasets in a few words."""
+
+from collections.abc import Sequence
+
+from onecard.client.records import Dataset, Job, Stage
+
+HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl", "eval_loss", "eval_accuracy", "eval_reward")
+SKIPPED_ROWS_SHOWN = 3
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def stage_progress(stage: Stage) -> str:
+    """Such as `running  12/40  loss 0.123  reward 1.50  kl 2.31  1m05s left`."""
+    parts: list[str] = [stage["status"]]
+    if stage["steps"]:
+        parts.append(f"{stage['step']}/{stage['steps']}")
+    parts += [f"{name} {stage['metrics'][name]:.3f}" for name in HEADLINE_METRICS if name in stage["metrics"]]
+    if stage["status"] == "running" and stage["eta_seconds"]:
+        parts.append(f"{duration(stage['eta_seconds'])} left")
+    return "  ".join(parts)
+
+
+def job_state(job: Job) -> str:
+    if job["waiting_for"]:
+        return f"queued, waiting for {job['waiting_for']}"
+    return "stopping" if job["stopping"] else job["status"]
+
+
+def job_progress(job: Job) -> str:
+    stage = next((stage for stage in job["stages"] if stage["status"] != "succeeded"), None)
+    if job["queue_position"]:
+        return f"place {job['queue_position']} in the queue"
+    if stage is None:
+        return ""
+    return f"{stage['name']} {stage['step']}/{stage['steps']}" if stage["steps"] else stage["name"]
+
+
+def dataset_summary(dataset: Dataset) -> str:
+    skipped = dataset["skipped"]
+    lines = [f"Uploaded {dataset['name']}: {dataset['rows']:,} rows ({', '.join(dataset['kinds'])})"]
+    if skipped["count"]:
+        lines[0] += f", and {skipped['count']:,} skipped"
+        lines += [f"  line {row['line']}: {row['reason']}" for row in skipped["reasons"][:SKIPPED_ROWS_SHOWN]]
+    return "\n".join(lines)
+
+
+def result_folder(stages: Sequence[Stage]) -> str:
+    """What a job was run for: the output of its last stage."""
+    return f"{stages[-1]['name']}/{'model' if stages[-1]['kind'] == 'merge' else 'adapter'}"
+
+
+def ending(job: Job) -> str:
+    """How a job ended, and what to do next."""
+    job_id = job["id"]
+    if job["status"] != "succeeded":
+        lines = [f"{job_id} {'failed' if job['status'] == 'failed' else 'was cancelled'}.", job["error"]]
+        lines.append(
+            f"`onecard logs {job_id}` shows its output; `onecard resume {job_id}` carries on where it stopped."
+        )
+    else:
+        result = result_folder(job["stages"])
+        lines = [f"{job_id} succeeded. The result is {job['folder'] + '/' if job['folder'] else ''}{result}"]
+        lines.append(f"Fetch it with: onecard download {job_id} {result}")
+    return "\n".join(filter(None, lines))
