@@ -14,7 +14,8 @@ from onecard.client.screen import Screen
 from onecard.client.wording import result_folder
 
 if TYPE_CHECKING:
-    from onecard.pipeline.protocol import Card, CheckJob, Event, Result
+    from onecard.pipeline.protocol import Card, CheckJob
+    from onecard.worker.standalone import News
 
 
 @contextmanager
@@ -92,11 +93,11 @@ def _check_of(file: Path, card: "Card", model_folders: Sequence[Path]) -> "Check
     return CheckJob(job=job, inputs=inputs, card=card)
 
 
-def _advance(stage: Stage, item: "Event | Result", screen: Screen) -> None:
-    from onecard.pipeline.protocol import Failed, Noted, Result, Started, Stepped
+def _advance(stage: Stage, item: "News", screen: Screen) -> None:
+    from onecard.pipeline.protocol import Failed, Noted, Order, Result, Stepped
 
     match item:
-        case Started():
+        case Order():
             stage["status"] = "running"
         case Stepped():
             stage["step"], stage["metrics"] = item.step, item.metrics

@@ -47,6 +47,8 @@ class Supervisor:
             signal.signal(number, self._count_signal)
         with ExitStack() as stack:
             stack.enter_context(self._claim_home())
+            for stale in (self._home.url, self._home.card):
+                stale.unlink(missing_ok=True)
             Store.prepare(self._home)
             # The socket is ours, so that requests wait, and do not fail, while the API restarts.
             listener = stack.enter_context(self._listen())
@@ -83,7 +85,6 @@ class Supervisor:
             raise JobError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --host or --port.") from None
 
     def _start_worker(self) -> Child:
-        self._home.card.unlink(missing_ok=True)
         memory = [f"--memory={self._options.memory}"] if self._options.memory else []
         return Child("onecard.worker", [str(self._home.path), *memory])
 

@@ -1,10 +1,10 @@
 """The tables. Each change here needs a migration; a test compares the two."""
 
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
-from sqlalchemy import JSON, Dialect, ForeignKey, Index, MetaData, String, TypeDecorator, UniqueConstraint
+from sqlalchemy import JSON, Dialect, Double, ForeignKey, Index, MetaData, String, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from onecard.pipeline.protocol import DatasetReport, Inputs, Metrics, Result
@@ -30,6 +30,7 @@ class Document(TypeDecorator[BaseModel]):
 
 
 class Base(DeclarativeBase):
+    type_annotation_map: ClassVar = {float: Double}
     # A migration can only alter a constraint that has a name.
     metadata = MetaData(
         naming_convention={

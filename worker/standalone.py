@@ -11,12 +11,16 @@ from onecard.worker.launcher import Launcher
 
 POLL_SECONDS = 0.2
 
+News = Order | Event | Result
 
-def run_stages(job: Job, inputs: Inputs, launcher: Launcher, output: Path) -> Generator[tuple[int, Event | Result]]:
-    """Yields each stage's index with its events, and then with its result. Closing this ends the stage."""
+
+def run_stages(job: Job, inputs: Inputs, launcher: Launcher, output: Path) -> Generator[tuple[int, News], None, None]:
+    """Yields each stage's index with its order, its events and then its result. Closing this ends the stage."""
     for index in range(len(job.stages)):
         folder = StageFolder(output / job.stage_name(index))
-        folder.write_order(Order(job=job, index=index, inputs=inputs, card=launcher.probe()))
+        order = Order(job=job, index=index, inputs=inputs, card=launcher.probe())
+        folder.write_order(order)
+        yield index, order
         run, outcome, offset = launcher.start(folder), None, 0
         try:
             while outcome is None:

@@ -1,7 +1,7 @@
 """Users, datasets, jobs, their stages and their events."""
 
 from alembic import op
-from sqlalchemy import JSON, Boolean, Column, Float, ForeignKey, Integer, String, UniqueConstraint
+from sqlalchemy import JSON, Boolean, Column, Double, ForeignKey, Integer, String, UniqueConstraint
 
 revision = "0001"
 down_revision = None
@@ -13,7 +13,7 @@ def upgrade() -> None:
         Column("name", String, primary_key=True),
         Column("admin", Boolean, nullable=False),
         Column("token_hash", String, nullable=False),
-        Column("created_at", Float, nullable=False),
+        Column("created_at", Double, nullable=False),
         UniqueConstraint("token_hash", name="uq_users_token_hash"),
     )
     op.create_table(
@@ -24,7 +24,7 @@ def upgrade() -> None:
         Column("bytes", Integer, nullable=False),
         Column("columns", JSON, nullable=False),
         Column("report", String, nullable=False),
-        Column("created_at", Float, nullable=False),
+        Column("created_at", Double, nullable=False),
     )
     op.create_table(
         "jobs",
@@ -37,9 +37,9 @@ def upgrade() -> None:
         Column("idempotency_key", String),
         Column("fingerprint", String, nullable=False),
         Column("error", String),
-        Column("created_at", Float, nullable=False),
-        Column("started_at", Float),
-        Column("finished_at", Float),
+        Column("created_at", Double, nullable=False),
+        Column("started_at", Double),
+        Column("finished_at", Double),
         UniqueConstraint("id", name="uq_jobs_id"),
         UniqueConstraint("owner", "idempotency_key", name="uq_jobs_owner_idempotency_key"),
     )
@@ -52,7 +52,7 @@ def upgrade() -> None:
         Column("steps", Integer, nullable=False),
         Column("metrics", JSON, nullable=False),
         Column("workload", String, nullable=False, index=True),
-        Column("seconds_per_step", Float),
+        Column("seconds_per_step", Double),
         Column("events_offset", Integer, nullable=False),
         Column("result", String),
     )
@@ -60,7 +60,7 @@ def upgrade() -> None:
         "events",
         Column("id", Integer, primary_key=True),
         Column("job_id", String, ForeignKey("jobs.id", name="fk_events_job_id"), nullable=False, index=True),
-        Column("time", Float, nullable=False),
+        Column("time", Double, nullable=False),
         Column("type", String, nullable=False),
         Column("stage", String),
         Column("step", Integer),

@@ -1,7 +1,9 @@
 """The files that finished stages list in their results. Nothing else in a job's folder is served."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
 
 from onecard.pipeline.protocol import Artifact
 from onecard.server.context import OwnJob, TheService
@@ -10,6 +12,20 @@ from onecard.store.errors import NotFound
 from onecard.store.tables import JobRow
 
 router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts")
+
+
+class Download(FileResponse):
+    """Starlette refuses a bad Range in plain text. This makes it a problem like any other."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_or_raise(message: Message) -> None:
+            if message.get("status") in (400, 416):
+                size = Headers(raw=message["headers"]).get("content-range")
+                detail = "The Range header names no bytes of this file. Write it like 'bytes=0-1023'."
+                raise HTTPException(message["status"], detail, {"Content-Range": size} if size else None)
+            await send(message)
+
+        await super().__call__(scope, receive, send_or_raise)
 
 
 @router.get("")
@@ -26,7 +42,7 @@ def get_artifact(path: str, job: OwnJob, service: TheService) -> FileResponse:
     if not file.exists():
         raise NotFound(f"{path} has been removed from the server's disk. Submit the job again to make it anew.")
     headers = {"ETag": f'"{artifact.sha256}"'}
-    return FileResponse(file, headers=headers, media_type="application/octet-stream", filename=file.name)
+    return Download(file, headers=headers, media_type="application/octet-stream", filename=file.name)
 
 
 def _artifacts(job: JobRow) -> dict[str, Artifact]:

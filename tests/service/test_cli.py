@@ -1,0 +1,88 @@
+"""The command line as people use it, mostly on one job of all four stages."""
+
+import json
+import stat
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+STAGES = ["1-sft", "2-reward", "3-ppo", "4-merge"]
+
+
+def test_submit_uploads_each_file_once_shows_progress_and_says_where_the_result_is(submitted, finished):
+    assert submitted.count("Uploaded") == 3
+    assert "line 13" in submitted
+    assert all(f"{stage}  succeeded" in submitted for stage in STAGES)
+    assert all(f" {metric} " in submitted for metric in ("loss", "accuracy", "reward", "kl"))
+    assert "\x1b" not in submitted
+    assert submitted.rstrip().endswith(f"onecard download {finished['id']} 4-merge/model")
+
+
+def test_the_job_keeps_its_settled_spec_and_every_step(server, finished):
+    assert finished["spec"]["precision"] == "fp32"
+    steps = [(event["stage"], event["step"]) for event in server.client.metrics(finished["id"])]
+    assert steps == [
+        (stage, step + 1) for stage, count in zip(STAGES, (3, 2, 2, 0), strict=True) for step in range(count)
+    ]
+    assert {sample["stage"] for sample in server.client.samples(finished["id"])} == {"3-ppo"}
+
+
+def test_the_downloaded_model_loads_with_stock_transformers(server, finished, tmp_path):
+    done = server.cli("download", finished["id"], "4-merge/model", "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [folder.name for folder in tmp_path.iterdir()] == ["4-merge"]
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "4-merge/model")("Hello", return_tensors="pt")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "4-merge/model")(tokens.input_ids).logits.isfinite().all()
+
+
+def test_download_keeps_no_damaged_file_and_overwrites_none(server, finished, tmp_path):
+    path = "1-sft/adapter/adapter_config.json"
+    original = server.home / "jobs" / finished["id"] / path
+    content = original.read_bytes()
+    original.write_bytes(content + b" ")
+    damaged = server.cli("download", finished["id"], path, "--output", tmp_path)
+    original.write_bytes(content)
+    assert (damaged.returncode, list((tmp_path / path).parent.iterdir())) == (1, [])
+    assert "checksum" in damaged.stderr
+
+    (tmp_path / path).write_text("mine")
+    assert "differs" in server.cli("download", finished["id"], path, "--output", tmp_path).stderr
+    assert (tmp_path / path).read_text() == "mine"
+
+
+def test_jobs_status_and_logs_print_text_or_json(server, finished):
+    assert "[bold]all four[/bold]" in server.cli("jobs").stdout
+    assert "4-merge" in server.cli("status", finished["id"]).stdout
+    assert json.loads(server.cli("status", finished["id"], "--json").stdout) == finished
+    assert json.loads(server.cli("watch", finished["id"], "--json").stdout) == finished
+
+    with (server.home / "jobs" / finished["id"] / "4-merge/log.txt").open("a") as log:
+        log.write("\x1b[2J[red]\n")
+    assert server.cli("logs", finished["id"], "--follow").stdout.endswith("4-merge  \\x1b[2J[red]\n")
+
+
+def test_a_new_user_signs_in_and_is_remembered(server, finished, tmp_path):
+    token = json.loads(server.cli("users", "grace", "--json").stdout)["token"]
+    laptop = {"ONECARD_HOME": str(tmp_path / "none"), "XDG_CONFIG_HOME": str(tmp_path)}
+    assert server.cli("login", server.credentials.url, "--token=wrong", **laptop).returncode == 1
+    assert list(tmp_path.iterdir()) == []
+    assert server.cli("login", server.credentials.url, f"--token={token}", **laptop).returncode == 0
+    assert stat.S_IMODE((tmp_path / "onecard/login.json").stat().st_mode) == 0o600
+    assert server.cli("watch", finished["id"], **laptop).returncode == 0
+    assert "belongs to admin" in server.cli("logs", finished["id"], **laptop).stderr
+
+
+def test_a_bad_job_is_one_clear_error(server, sft_data, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"model: tiny\nstages: [{{kind: sft, data: {sft_data}, epoch: 2}}]")
+    done = server.cli("submit", tmp_path / "job.yaml")
+    assert (done.returncode, done.stderr) == (1, "stage 1 (sft): unknown field 'epoch'. Did you mean 'epochs'?\n")
+
+
+def test_run_needs_no_server_and_never_overwrites_its_output(server, project, tmp_path):
+    job = project / "alone.yaml"
+    job.write_text("model: models/tiny\nstages: [{kind: sft, data: sft.jsonl, steps: 2}]")
+    arguments = "run", job, "--output", tmp_path / "out"
+    done = server.cli(*arguments, ONECARD_HOME=str(tmp_path / "none"))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.endswith(f"The result is {tmp_path}/out/1-sft/adapter\n")
+    assert (tmp_path / "out/1-sft/adapter/adapter_model.safetensors").exists()
+    assert "never overwritten" in server.cli(*arguments).stderr

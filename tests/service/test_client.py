@@ -1,0 +1,108 @@
+"""The parts of the client that need no server."""
+
+import io
+import unicodedata
+
+import pytest
+import typer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.console import Console
+
+from onecard.client.credentials import Credentials, find_credentials, save_credentials
+from onecard.client.errors import ClientError
+from onecard.client.job_file import load_job
+from onecard.client.options import parse_size
+from onecard.client.progress import progress
+from onecard.client.screen import Screen, inert
+
+LOCAL = Credentials("http://127.0.0.1:1", "the admin's")
+SAVED = Credentials("http://team.invalid", "mine")
+
+
+@pytest.fixture
+def signed_in(tmp_path, monkeypatch):
+    """Someone with a server in the default home, who has also logged in to another."""
+    for name in ("ONECARD_URL", "ONECARD_TOKEN", "ONECARD_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    (tmp_path / "onecard").mkdir()
+    (tmp_path / "onecard/server.url").write_text(LOCAL.url)
+    (tmp_path / "onecard/admin.token").write_text(LOCAL.token)
+    save_credentials(SAVED)
+    return tmp_path / "onecard"
+
+
+def test_the_environment_comes_before_a_login_and_that_before_the_default_home(signed_in, monkeypatch):
+    assert find_credentials() == SAVED
+    monkeypatch.setenv("ONECARD_HOME", str(signed_in))
+    assert find_credentials() == LOCAL
+    monkeypatch.setenv("ONECARD_URL", f"{SAVED.url}/")
+    assert find_credentials() == SAVED
+    monkeypatch.setenv("ONECARD_TOKEN", "given")
+    assert find_credentials() == Credentials(SAVED.url, "given")
+
+
+def test_a_token_on_disk_never_goes_to_another_url(signed_in, monkeypatch):
+    monkeypatch.setenv("ONECARD_URL", "http://other.invalid")
+    with pytest.raises(ClientError, match="no token for"):
+        find_credentials()
+
+
+def test_each_distinct_file_is_named_once(tmp_path):
+    (tmp_path / "a.csv").touch()
+    (tmp_path / "job.yaml").write_text("""
+        stages:
+          - &first {data: a.csv, eval_data: [./a.csv, ds-0f]}
+          - *first
+          - {data: [{file: a.csv}, {file: a.csv, columns: {prompt: ask}}]}
+    """)
+    names = iter(["plain", "mapped"])
+    first = {"data": ["plain"], "eval_data": ["plain", "ds-0f"]}
+    assert load_job(tmp_path / "job.yaml", lambda _: next(names))["stages"] == [
+        first,
+        first,
+        {"data": ["plain", "mapped"]},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "is not a job"),
+        ("stages: [", "cannot be read"),
+        ("stages: &loop [*loop]", "cannot be read"),
+        ("stages: [{data: job.yaml}, {data: missing.csv}]", "no file .*missing.csv"),
+        ("stages: [{data: {file: job.yaml, colums: {}}}]", "is not data"),
+    ],
+)
+def test_a_bad_job_file_is_refused_before_any_upload(tmp_path, text, words):
+    (tmp_path / "job.yaml").write_text(text)
+    uploads = []
+    with pytest.raises(ClientError, match=words):
+        load_job(tmp_path / "job.yaml", uploads.append)
+    assert uploads == []
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.text(st.characters(max_codepoint=0xFF)))
+def test_no_control_character_reaches_the_terminal(text):
+    assert {char for char in inert(text).plain if unicodedata.category(char) == "Cc"} <= {"\n", "\t"}
+
+
+def test_a_terminal_gets_a_bar_with_the_live_metrics():
+    screen = Screen()
+    screen.console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100, _environ={})
+    metrics = {"loss": 0.25, "reward": 1.5, "kl": 2.0, "seconds": 3.0}
+    with progress(screen) as show:
+        show([{"name": "3-ppo", "status": "running", "step": 5, "steps": 40, "metrics": metrics, "eta_seconds": 105}])
+    assert "━" in screen.console.file.getvalue()
+    assert "5/40  loss 0.250  reward 1.500  kl 2.000  1m45s left" in screen.console.file.getvalue()
+
+
+def test_sizes_need_a_unit():
+    assert [parse_size(text) for text in ("11GiB", "1.5 gb", "512MiB")] == [11 * 2**30, 1_500_000_000, 2**29]
+    for text in ("11", "0GiB", "-1GB"):
+        with pytest.raises(typer.BadParameter):
+            parse_size(text)

@@ -1,0 +1,70 @@
+"""How a stage's process is ended and its end explained, with one-line programs as the stages."""
+
+import os
+import sys
+
+import psutil
+import pytest
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.protocol import EXIT_STOPPED, Failed, StageFolder
+from onecard.worker.devices import choose
+from onecard.worker.launcher import Stopped
+from onecard.worker.local import LocalLauncher, StageProcess
+from tests.service.harness import is_gone, wait_for
+
+UUIDS = ["GPU-aaaa-1111", "GPU-bbbb-2222"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return StageFolder(tmp_path)
+
+
+def start(folder, program):
+    return StageProcess([sys.executable, "-uc", f"import os, signal, subprocess, time; {program}"], folder, os.environ)
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("pass", "status 0 and left no result"),
+        ("print('last words'); exit(3)", "status 3 and left no result.\nIts log ends:\nlast words"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "ran out of memory"),
+        ("os.kill(os.getpid(), signal.SIGHUP)", "signal 1"),
+    ],
+)
+def test_an_exit_without_a_result_is_a_failure_with_a_cause(folder, program, words):
+    folder.append_event(Failed(message="from an earlier attempt"))
+    assert words in wait_for(start(folder, program).poll).message
+
+
+def test_a_stage_that_checkpointed_has_neither_failed_nor_succeeded(folder):
+    assert wait_for(start(folder, f"exit({EXIT_STOPPED})").poll) == Stopped()
+
+
+def test_a_stage_stopped_before_it_handles_signals_has_not_failed(folder):
+    run = start(folder, "time.sleep(60)")
+    run.stop()
+    assert wait_for(run.poll) == Stopped()
+
+
+@pytest.mark.parametrize("ending", [StageProcess.kill, StageProcess.stop])
+def test_grandchildren_go_with_the_stage(folder, ending):
+    run = start(folder, "print(subprocess.Popen(['sleep', '60']).pid); time.sleep(60)")
+    grandchild = psutil.Process(int(wait_for(folder.log.read_text)))
+    ending(run)
+    assert wait_for(run.poll) == Stopped()
+    assert wait_for(lambda: is_gone(grandchild), seconds=5)
+
+
+def test_without_a_gpu_the_budget_is_the_cap_or_the_hosts_memory(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    capped, whole = LocalLauncher(2**30).probe(), LocalLauncher(None).probe()
+    assert (capped.device, capped.budget_bytes, whole.budget_bytes) == ("cpu", 2**30, psutil.virtual_memory().total)
+
+
+def test_a_gpu_is_chosen_by_index_or_by_the_start_of_its_uuid():
+    assert [choose(wanted, UUIDS) for wanted in ("0", "1", "GPU-bb")] == [UUIDS[0], UUIDS[1], UUIDS[1]]
+    with pytest.raises(JobError, match="nvidia-smi"):
+        choose("2", UUIDS)

@@ -1,0 +1,154 @@
+import sqlite3
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onecard.pipeline.protocol import Inputs, JobReport, Result, Sample, Started, Stepped
+from onecard.pipeline.spec import parse_job
+from onecard.server.job_view import Viewer
+from onecard.store.errors import Conflict
+from onecard.store.home import Home
+from onecard.store.jobs import Submission
+from onecard.store.logs import read_log
+from onecard.store.states import ENDED, TRANSITIONS, status_of
+from onecard.store.store import Store
+from onecard.store.tables import Base, UserRow
+
+SPEC = parse_job({"model": "m", "stages": [{"kind": "sft", "data": "d"}, {"kind": "merge"}]})
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store.prepare(Home(tmp_path / "home"))
+
+
+def queue(store, spec=SPEC, *, owner="admin", key=None):
+    submission = Submission(owner=owner, job=spec, idempotency_key=key)
+    return store.jobs.add(submission, Inputs(datasets={}, models={}), JobReport(job=spec, steps=[10, 0], notes=[]))
+
+
+def first_stage(store, job):
+    folder = store.home.stage(job.id, "1-sft")
+    folder.path.mkdir(parents=True)
+    return folder
+
+
+def step(number, loss=1.0):
+    sample = Sample(prompt="p", reply="r", score=loss)
+    return Stepped(step=number, metrics={"loss": loss, "seconds": 2.0}, samples=[sample])
+
+
+def test_migrations_make_the_tables_that_the_code_declares(store):
+    with store.jobs.database.read() as session:
+        assert compare_metadata(MigrationContext.configure(session.connection()), Base.metadata) == []
+
+
+def test_opening_a_home_again_keeps_its_jobs_and_its_token(store):
+    job, token = queue(store), store.home.admin_token.read_text()
+    again = Store.prepare(store.home)
+    assert again.jobs.get(job.id).spec == SPEC
+    assert again.users.with_token(token).admin
+
+
+def test_a_lost_admin_token_is_replaced(store):
+    lost = store.home.admin_token.read_text()
+    store.home.admin_token.unlink()
+    again = Store.prepare(store.home)
+    assert again.users.with_token(lost) is None
+    assert again.users.with_token(store.home.admin_token.read_text()).admin
+
+
+def test_secrets_are_private_and_tokens_are_not_stored(store):
+    token = store.users.add("ada")
+    with closing(sqlite3.connect(store.home.database)) as connection:
+        assert token not in "".join(connection.iterdump())
+    paths = store.home.path, store.home.admin_token, store.home.database
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600, 0o600]
+
+
+def test_racing_claimers_never_share_a_job(store):
+    queued = [queue(store).id for _ in range(24)]
+
+    def claim_all(_):
+        return [job.id for job in iter(Store(store.home).jobs.claim, None)]
+
+    with ThreadPoolExecutor(4) as pool:
+        claimed = [job_id for batch in pool.map(claim_all, range(4)) for job_id in batch]
+    assert sorted(claimed) == sorted(queued)
+
+
+def test_an_idempotency_key_names_one_job_of_one_user(store):
+    store.users.add("ada")
+    with ThreadPoolExecutor(4) as pool:
+        (job_id,) = {job.id for job in pool.map(lambda _: queue(store, key="k"), range(4))}
+    assert queue(store, key="k", owner="ada").id != job_id
+    with pytest.raises(Conflict, match=job_id):
+        queue(store, SPEC.model_copy(update={"name": "other"}), key="k")
+
+
+def test_any_actions_leave_the_history_agreeing_with_the_job(store):
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(st.lists(st.sampled_from(list(TRANSITIONS)), max_size=12))
+    def check(actions):
+        job = queue(store)
+        for action in actions:
+            try:
+                store.jobs.apply(job.id, action)
+            except Conflict:
+                assert store.jobs.get(job.id).state == job.state
+            assert job.state != "succeeded" or store.jobs.get(job.id).state == "succeeded"
+            job = store.jobs.get(job.id)
+        told = store.history.page(job.id, ["status"], after=0, limit=100)
+        assert told[-1].data["status"] == status_of(job.state)
+        assert (job.finished_at is not None) == (job.state in ENDED)
+
+    check()
+
+
+def test_a_resumed_stage_replaces_the_steps_after_its_checkpoint(store):
+    job = queue(store)
+    folder = first_stage(store, job)
+    for events in ([step(1), step(2), step(3)], [], [Started(step=1, steps=10), step(2, loss=0.5)], []):
+        for event in events:
+            folder.append_event(event)
+        Store(store.home).history.ingest(job.id, 0)
+
+    def rows(kind):
+        return store.history.page(job.id, [kind], after=0, limit=100)
+
+    assert [(row.step, row.data["metrics"]["loss"]) for row in rows("step")] == [(1, 1.0), (2, 0.5)]
+    assert [(row.step, row.data["score"]) for row in rows("sample")] == [(1, 1.0), (2, 0.5)]
+    assert len(rows("started")) == 1
+
+
+def test_a_waiting_job_has_a_place_and_borrows_the_pace_of_one_like_it(store):
+    first = queue(store)
+    store.jobs.claim()
+    first_stage(store, first).append_event(step(1))
+    store.history.ingest(first.id, 0)
+    second, unlike = queue(store), queue(store, SPEC.model_copy(update={"model": "larger"}))
+    viewer = Viewer.now(store, UserRow(name="admin", admin=True))
+    views = [viewer.view(store.jobs.get(job.id)) for job in (first, second, unlike)]
+    assert [(view.queue_position, view.eta_seconds) for view in views] == [(None, 18), (1, 20), (2, None)]
+    assert first.id in views[1].waiting_for
+
+
+def test_the_last_result_ends_the_job(store):
+    job = queue(store)
+    store.jobs.claim()
+    result = Result(metrics={}, artifacts=[])
+    assert [store.jobs.finish_stage(job.id, index, result).state for index in (0, 1)] == ["running", "succeeded"]
+
+
+def test_half_a_log_line_waits_until_the_stage_has_stopped(store):
+    job = queue(store)
+    first_stage(store, job).log.write_bytes(b"one \xff\ntw")
+    (line,) = read_log(store.home, store.jobs.claim(), after="0-0")
+    assert line.text == "one \ufffd"
+    assert [rest.text for rest in read_log(store.home, store.jobs.apply(job.id, "fail"), after=line.id)] == ["tw"]
