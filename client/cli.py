@@ -95,7 +95,7 @@ def jobs(
 def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job and its stages."""
     job = _connect().job(job_id)
-    lines = [f"{job['id']} ({job['name'] or job['model']}, by {job['owner']}) is {wording.job_state(job)}"]
+    lines = [f"{job['id']} ({job['name'] or job['model']}, by {job['owner']}): {wording.job_state(job)}"]
     lines += [f"  {stage['name']:<10}{wording.stage_progress(stage)}" for stage in job["stages"]]
     if job["status"] in ENDED:
         lines.append(wording.ending(job))
