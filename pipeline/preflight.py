@@ -17,9 +17,12 @@ MOST_ROWS = 10_000
 
 def check_job(check: CheckJob) -> JobReport:
     # Imported here, so that checking an upload does not wait for torch.
+    from onecard.pipeline.model.loading import require_weights
     from onecard.pipeline.preparation import causal_shape, prepare
 
     job = settle(check.job, causal_shape(check.inputs.models[check.job.model]).parameters, check.card)
+    for location in check.inputs.models.values():
+        require_weights(location)
     steps, notes = [0] * len(job.stages), []
     for index, stage in enumerate(job.stages):
         if isinstance(stage, Training):

@@ -15,8 +15,6 @@ from onecard.pipeline.protocol import EXIT_STOPPED, Failed, StageFolder
 ENVIRONMENT = {
     # The phases ask for the same bytes in very different sizes, which fixed segments would fragment.
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    # Loading ahead would put 16-bit weights on the card faster than they are quantised.
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 

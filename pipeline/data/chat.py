@@ -1,6 +1,5 @@
 """The one place where a conversation becomes text and tokens, for every stage and every export."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
@@ -66,7 +65,7 @@ class Chat:
         return cast(str, self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
 
     def encode(self, messages: Messages) -> Ids:
-        ids = np.array(self.tokenizer.encode(self.render(messages), add_special_tokens=False, verbose=False), np.int32)
+        ids = self._tokenize(self.render(messages))
         # The template writes the BOS. A raw prompt may have brought its own.
         doubled = len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id
         return ids[1:] if doubled else ids
@@ -96,12 +95,14 @@ class Chat:
 
     def pad_apart_from_closing(self) -> None:
         """Stock classifiers score the last token that is not padding, so they must not take a closing one for it."""
-        tokenizer = self.tokenizer
-        specials = cast(Sequence[int | None], [tokenizer.pad_token_id, *tokenizer.all_special_ids])
-        unusable = {None, *self.closing.tolist(), *self.stop_tokens}
-        spare = [tokenizer.convert_ids_to_tokens(token) for token in specials if token not in unusable]  # type: ignore[arg-type]
+        tokenizer, closing = self.tokenizer, {*self.closing.tolist(), *self.stop_tokens}
+        spare = {token for token, index in tokenizer.get_vocab().items() if index not in closing}
+        specials = [token for token in (tokenizer.pad_token, *tokenizer.all_special_tokens) if token in spare]
         # A new token would need a new embedding. The longest one in the vocabulary is as good as unused.
-        tokenizer.pad_token = spare[0] if spare else max(sorted(tokenizer.get_vocab()), key=len)
+        tokenizer.pad_token = specials[0] if specials else max(spare, key=lambda token: (len(token), token))
+
+    def _tokenize(self, text: str) -> Ids:
+        return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
 
     def _without_stop(self, reply: Ids) -> Ids:
         return reply[:-1] if self.ended(reply) else reply
@@ -109,10 +110,10 @@ class Chat:
     def _surroundings_of_a_reply(self) -> tuple[str, Ids]:
         """What the template puts between a prompt and the reply's first word, and after its last."""
         asked = (Message("user", "Say it"),)
-        ids = self.encode((*asked, Message("assistant", "Zebra")))
-        start = shared_prefix(self.encode(asked), ids)
-        end = next((end for end in range(len(ids)) if "Zebra" in self.decode(ids[:end])), len(ids))
-        return self.decode(ids[start:end]).partition("Zebra")[0], ids[end:]
+        before, word, after = self.render((*asked, Message("assistant", "Zebra"))).partition("Zebra")
+        ids, prompt = self._tokenize(before + word + after), self.render(asked)
+        lead_in = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        return lead_in, ids[shared_prefix(self._tokenize(before + word), ids) :]
 
     def _first_special(self, ids: Ids) -> int:
         added = self.tokenizer.added_tokens_decoder

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.activations import NewGELUActivation
 
 from onecard.pipeline.data.packing import Group, pack, split
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.memory.planner import Plan
 from onecard.pipeline.model import anatomy
-from onecard.pipeline.model.attention import IMPLEMENTATION, Attend, Packed
+from onecard.pipeline.model.attention import IMPLEMENTATION, Attend, Decode, Packed
+from onecard.pipeline.model.fusing import fuse_modules
 from onecard.pipeline.model.projection import Projection
 from onecard.pipeline.model.roles import LowRank, Role
 from onecard.pipeline.model.vocabulary import Vocabulary
@@ -117,9 +117,8 @@ class Backbone:
         for name, linear in anatomy.linears(layer).items():
             projections[f"{layer_name}.{name}"] = projection = Projection(linear)
             layer.set_submodule(name, projection)
-        for name, module in list(layer.named_modules()):
-            if isinstance(module, NewGELUActivation):  # The same function, in one kernel instead of eight.
-                layer.set_submodule(name, nn.GELU("tanh"))
+        if self.plan.packed:
+            fuse_modules(layer)
         layer.forward = partial(self._run_layer, self.layer_count, layer.forward, projections)
         self.projections |= projections
         self.layer_count += 1
@@ -134,6 +133,7 @@ class Backbone:
         def run_as_role(*args: Any) -> Any:
             for name, projection in projections.items():
                 projection.update, projection.scale = role.updates[name], role.scale
+                projection.decoding = isinstance(kwargs.get("attend"), Decode)
             return forward(*args, **kwargs)
 
         if torch.is_grad_enabled() and index < self.plan.recomputed_layers:

@@ -35,6 +35,8 @@ class Engine:
         on_gpu = backbone.device.is_gpu
         self._record = record or (CudaRecorder() if on_gpu else run_eagerly)
         self._stride = min(GPU_STEPS_BETWEEN_LOOKS, sampling.max_new_tokens) if on_gpu else 1
+        if on_gpu and backbone.device.dtype == torch.bfloat16:
+            _use_decode_kernel(backbone)
 
     @torch.no_grad()
     def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor) -> list[Ids]:
@@ -61,6 +63,14 @@ class Engine:
                 if slot in occupants:
                     replies[occupants.pop(slot)] = reply
         return [replies[episode] for episode in range(len(prompts))]
+
+
+def _use_decode_kernel(backbone: Backbone) -> None:
+    from onecard.pipeline.model import nf4_decode
+
+    for projection in backbone.projections.values():
+        if nf4_decode.supports(projection.frozen):
+            projection.decode_kernel = nf4_decode.project
 
 
 class Slots:

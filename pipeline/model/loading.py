@@ -14,9 +14,13 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+from transformers.utils.hub import has_file
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.device import Device
+
+WEIGHT_FILES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME
 
 
 @contextmanager
@@ -39,6 +43,14 @@ def load_tokenizer(location: str) -> PreTrainedTokenizerBase:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise JobError(f"The model {location} has no tokenizer. Save one into its folder.")
     return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def require_weights(location: str) -> None:
+    """Without downloading them."""
+    with explained(location):
+        found = any(has_file(location, name) for name in WEIGHT_FILES)
+    if not found:
+        raise JobError(f"The model {location} has no weights that transformers reads: none of {', '.join(WEIGHT_FILES)}.")
 
 
 def load_stock(auto_class: Any, location: str, *, fresh: tuple[str, ...] = (), **options: Any) -> PreTrainedModel:

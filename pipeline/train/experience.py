@@ -37,7 +37,10 @@ def estimate(
     lengths = torch.tensor([len(row.read) for row in actions])
     policy, reference, value = (pad_sequence(part, batch_first=True) for part in (logprobs, reference_logprobs, values))
     rewards = losses.token_rewards(policy - reference, scores, lengths, beta)
-    advantage = losses.advantages(rewards, value, lengths, stage.gamma, stage.gae_lambda)
     live = torch.arange(policy.shape[1]) < lengths[:, None]
+    # A critic lags behind a rising reward. GAE would then see a windfall at each reply's end, and teach the policy to
+    # get there sooner. So its level is set from this rollout's returns, and it learns only how states differ.
+    lag = losses.advantages(rewards, value, lengths, stage.gamma, gae_lambda=1)[live].mean()
+    advantage = losses.advantages(rewards, value + lag, lengths, stage.gamma, stage.gae_lambda)
     numbers = torch.stack([policy[live], value[live], losses.whiten(advantage[live]), (advantage + value)[live]], 1)
     return Experience(actions, numbers.split(lengths.tolist()), kl=(policy - reference).sum(1).mean().item())

@@ -1,0 +1,54 @@
+"""Models of a real shape with random weights: speed and memory do not depend on what the weights are."""
+
+import random
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<pad>"]
+
+
+def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
+    return {
+        "model_type": family,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+    }
+
+
+SHAPES = {
+    "tiny": _shape("llama", 64, 128, 2, 4, 4, 2000),
+    "vicuna-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000),
+    "llama-2-13b": _shape("llama", 5120, 13824, 40, 40, 40, 32000),
+    "llama-3.1-8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256),
+    "qwen2.5-7b": _shape("qwen2", 3584, 18944, 28, 28, 4, 152064),
+}
+WORDS = [f"w{index}" for index in range(1996)]
+
+
+def words(rng: random.Random, count: int) -> str:
+    """Text of exactly `count` tokens."""
+    return "".join(f"{word} " for word in rng.choices(WORDS, k=count))
+
+
+def build(shape: str, folder: Path, *, classifier: bool = False) -> None:
+    if (folder / "tokenizer.json").exists():
+        return
+    config = AutoConfig.for_model(
+        **SHAPES[shape], max_position_embeddings=4096, bos_token_id=1, eos_token_id=2, pad_token_id=3, num_labels=1
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        auto_class = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+        auto_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
+    tokens = [*SPECIAL, *(f"w{index}" for index in range(config.vocab_size - len(SPECIAL)))]
+    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    named = dict(zip(("unk_token", "bos_token", "eos_token", "pad_token"), SPECIAL, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)

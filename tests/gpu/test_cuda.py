@@ -1,0 +1,98 @@
+"""What only a GPU can show. Everything else that it runs is the code that the CPU tests cover."""
+
+import numpy as np
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
+
+from onecard.pipeline.model.engine import Engine
+from onecard.pipeline.model.graphs import run_eagerly
+from onecard.pipeline.model.roles import LowRank
+from onecard.pipeline.protocol import Card
+from tests.tiny import save_tiny_classifier
+from tests.workbench import MERGE, disturb, gradient, ppo, relative_gap, reward, sft
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ampere = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs Ampere or later"
+)
+PRECISIONS = [pytest.param("bf16", marks=ampere), "fp16"]
+
+
+@pytest.fixture
+def card():
+    return Card(device="cuda", name="GPU", budget_bytes=4 * 2**30, capability=torch.cuda.get_device_capability())
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "falcon"])
+def test_the_whole_pipeline_on_four_bits(job, model, card, family, precision):
+    stages = sft(), reward(), ppo(minibatch_size=4), MERGE
+    bench = job(*stages, base=model(family), card=card, quantization="nf4", precision=precision, template="chatml")
+    assert max(result.metrics["reload_gap"] for result in bench.run()) < 0.05
+    assert bench.series(2, "kl")[0] == 0
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_packed_and_padded_passes_give_the_same_gradient(job, model, card, precision):
+    bench, gradients = job(sft(), base=model("mistral"), card=card, quantization="nf4", precision=precision), []
+    for plan in ({"packed": False}, {"tokens_per_pass": 90, "recomputed_layers": 2}):
+        stage = bench.stage(**plan)
+        disturb(stage.policy)
+        gradients.append(gradient(stage, lambda stage=stage: stage.update(1)))
+    assert relative_gap(*gradients) < 0.05
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "opt", "gemma", "phi3", "gpt_neox"])
+def test_graphs_give_the_eager_replies_rollout_after_rollout(job, model, card, family, precision):
+    bench = job(reward(), ppo(max_new_tokens=20), base=model(family), card=card, quantization="nf4", precision=precision)
+    stage = bench.stage(rollout_rows=4)
+    eager = Engine(stage.backbone, stage.sampling, run_eagerly)
+    prompts = [example.rows[0].ids for example in stage.prepared.train] * 2
+    for step in (1, 2, 3):
+        disturb(stage.policy)
+        stage.device.release()
+        noise = stage.sampling.noise(0, step, len(prompts))
+        replayed, expected = (engine.sample(stage.policy, prompts, noise) for engine in (stage.engine, eager))
+        assert all(map(np.array_equal, replayed, expected))
+
+
+def test_the_engine_samples_what_stock_generation_does(job, card):
+    bench, replies = job(reward(), ppo(max_new_tokens=12), card=card, precision="fp32"), []
+    for packed in (True, False):
+        stage = bench.stage(packed=packed, rollout_rows=4)
+        disturb(stage.policy)
+        replies.append([episode.reply.tolist() for episode in stage.roll_out(stage.prepared.train, step=1)])
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("own_base", [True, False])
+def test_a_visitor_leaves_nothing_on_the_card(job, model, card, tmp_path, own_base):
+    classifier = {"model": str(save_tiny_classifier(tmp_path / "judge")), "label": "POSITIVE"}
+    stages = [reward(model=str(model("qwen2"))), ppo()] if own_base else [ppo(reward=classifier)]
+    stage = job(*stages, card=card, quantization="nf4").stage()
+    episodes = stage.roll_out(stage.prepared.train, step=1)
+    first = stage.score(episodes)
+    before = torch.cuda.memory_allocated()
+    assert torch.equal(stage.score(episodes), first)
+    assert torch.cuda.memory_allocated() == before
+    assert {weight.device.type for weight in stage.scorer.classifier._model.parameters()} == {"cpu"}
+
+
+@ampere
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "rank", "bias"),
+    [(1, 64, 64, 1, False), (32, 4096, 4096, 16, False), (19, 11008, 512, 8, True), (150, 576, 1536, 80, True)],
+)
+def test_the_decode_kernel_against_bitsandbytes(rows, inputs, outputs, rank, bias):
+    from onecard.pipeline.model.nf4_decode import project
+
+    torch.manual_seed(0)
+    linear = Linear4bit(inputs, outputs, bias, quant_type="nf4").to("cuda", torch.bfloat16)
+    x, down, up = (torch.randn(size).cuda().bfloat16() for size in [(rows, inputs), (rank, inputs), (outputs, rank)])
+    scale = 0.5 / (inputs * rank) ** 0.5
+    weight = dequantize_4bit(linear.weight.data, linear.weight.quant_state).float() + scale * up.float() @ down.float()
+    expected = x.float() @ weight.T + (linear.bias if bias else 0)
+    assert relative_gap(project(x, linear, LowRank(down, up), scale), expected) < 0.005

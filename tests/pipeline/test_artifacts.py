@@ -1,0 +1,87 @@
+"""What a stage publishes is whole, loads with stock libraries, and is never overwritten."""
+
+import hashlib
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.model import merging
+from onecard.pipeline.model.adapter_files import WEIGHTS
+from onecard.pipeline.stages import merge
+from onecard.pipeline.stages.sft import SftStage
+from tests.tiny import save_tiny_model, tiny_tokenizer
+from tests.workbench import MERGE, sft
+
+
+def test_the_list_describes_the_files(job):
+    bench = job(sft())
+    (result,) = bench.run()
+    assert {"1-sft/adapter/adapter_model.safetensors", "1-sft/adapter/tokenizer.json"} < {a.path for a in result.artifacts}
+    for artifact in result.artifacts:
+        content = (bench.folder / artifact.path).read_bytes()
+        assert (artifact.bytes, artifact.sha256) == (len(content), hashlib.sha256(content).hexdigest())
+
+
+def test_a_finished_stage_is_not_run_again(job):
+    bench = job(sft())
+    assert bench.run() == bench.run()
+    assert len(bench.events(0, "started")) == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_sharded_merge_equals_pefts_own(job, model, family, monkeypatch):
+    monkeypatch.setattr(merging, "SHARD_BYTES", 100_000)
+    bench = job(sft(), MERGE, base=model(family))
+    bench.run()
+    base = AutoModelForCausalLM.from_pretrained(model(family))
+    expected = PeftModel.from_pretrained(base, bench.folder / "1-sft/adapter").merge_and_unload()
+    merged = AutoModelForCausalLM.from_pretrained(bench.folder / "2-merge/model")
+    assert len(list((bench.folder / "2-merge/model").glob("*.safetensors"))) > 2
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict())
+
+
+def test_a_16_bit_base_published_as_bin_merges_into_16_bit_safetensors(job, model, tmp_path):
+    half, base = AutoModelForCausalLM.from_pretrained(model(), dtype=torch.float16), tmp_path / "base"
+    half.config.save_pretrained(base)
+    tiny_tokenizer().save_pretrained(base)
+    torch.save(half.state_dict(), base / "pytorch_model.bin")
+    bench = job(sft(), MERGE, base=base, quantization="nf4")
+    bench.run()
+    folder = bench.folder / "2-merge/model"
+    assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float16}
+    assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+
+
+def test_a_merge_too_large_for_memory_is_checked_from_disk(job, tmp_path):
+    bench = job(sft(), MERGE, base=save_tiny_model(tmp_path / "base", num_hidden_layers=8), template="chatml")
+    bench.run(1)
+    bench.card = bench.card.model_copy(update={"budget_bytes": 1_200_000})
+    assert bench.run()[-1].metrics["reload_gap"] < 1e-4
+
+
+def test_an_adapter_that_was_saved_empty_is_not_published(job, monkeypatch):
+    export = SftStage.export
+
+    def lose_the_update(stage, folder):
+        probe = export(stage, folder)
+        save_file({name: 0 * tensor for name, tensor in load_file(folder / WEIGHTS).items()}, folder / WEIGHTS)
+        return probe
+
+    monkeypatch.setattr(SftStage, "export", lose_the_update)
+    bench = job(sft())
+    with pytest.raises(JobError, match="differs from the trained model"):
+        bench.run()
+    assert not (bench.folder / "1-sft/adapter").exists()
+
+
+def test_a_merge_that_lost_the_fine_tune_is_not_published(job, monkeypatch):
+    monkeypatch.setattr(merge, "write_merged_weights", lambda base, role, folder: base.save_pretrained(folder))
+    bench = job(sft(), MERGE, quantization="nf4")
+    with pytest.raises(JobError, match="the merged model differs"):
+        bench.run()
+    assert not (bench.folder / "2-merge/model").exists()

@@ -1,0 +1,84 @@
+"""Slots, refills and the rule for graphs. The comparison with stock generation is in test_architectures.py."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from onecard.pipeline.model.engine import Engine
+from onecard.pipeline.model.sampling import Sampling
+from tests.workbench import disturb, sft
+
+# One token in six ends a reply, so their lengths are very uneven.
+SAMPLING = Sampling(temperature=1.0, max_new_tokens=12, stop_tokens=list(range(0, 264, 6)))
+PROMPTS = [np.random.default_rng(n % 7).integers(4, 260, 1 + 3 * (n % 7), np.int32) for n in range(20)]
+
+
+class CpuGraph(TorchDispatchMode):
+    """Does on the CPU what a CUDA graph does: repeats the recorded kernels, with no Python, on the same memory."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.kernels = []
+        with self:
+            step()
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        assert kernel is not torch.ops.aten._local_scalar_dense.default, "the step waits for a value on the host"
+        out = kernel(*args, **(kwargs or {}))
+        addresses = tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, (args, kwargs or {}))
+        self.kernels.append((kernel, *addresses, out))
+        return out
+
+    def __call__(self):
+        for kernel, args, kwargs, out in self.kernels:
+            for recorded, fresh in zip(tree_leaves(out), tree_leaves(kernel(*args, **kwargs)), strict=True):
+                if recorded.data_ptr() != fresh.data_ptr():
+                    recorded.copy_(fresh)
+
+
+def replies(stage, step=1, engine=None, count=20):
+    engine = engine or Engine(stage.backbone, SAMPLING)
+    return [reply.tolist() for reply in engine.sample(stage.policy, PROMPTS[:count], SAMPLING.noise(0, step, count))]
+
+
+def test_an_episode_does_not_depend_on_the_slots_or_on_its_neighbours(job):
+    bench = job(sft())
+    expected = replies(bench.stage(packed=True, rollout_rows=20))
+    assert {1, 12} <= set(map(len, expected))
+    for reply in expected:
+        assert not set(reply[:-1]) & set(SAMPLING.stop_tokens)
+        assert reply[-1] in SAMPLING.stop_tokens or len(reply) == 12
+    assert replies(bench.stage(rollout_rows=1)) == expected
+    assert replies(bench.stage(rollout_rows=6, tokens_per_pass=20)) == expected
+    assert replies(bench.stage(rollout_rows=6), count=9) == expected[:9]
+    assert replies(bench.stage(rollout_rows=6), step=2) != expected
+
+
+def test_a_finished_slot_is_refilled_at_once(job):
+    stage, steps = job(sft()).stage(rollout_rows=4), []
+
+    def counting(step):
+        def counted():
+            steps.append(step())
+
+        counted()
+        return counted
+
+    lengths = list(map(len, replies(stage, engine=Engine(stage.backbone, SAMPLING, counting))))
+    assert len(steps) <= sum(lengths) / 4 + max(lengths)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "opt"])
+def test_replayed_steps_give_the_eager_replies_even_after_the_weights_move(job, model, family):
+    stage = job(sft(), base=model(family)).stage(rollout_rows=6)
+    replaying = Engine(stage.backbone, SAMPLING, CpuGraph)
+    before = replies(stage, engine=replaying)
+    assert before == replies(stage)
+
+    for weight in stage.backbone.model.parameters():
+        old, weight.data = weight.data, weight.data.clone()
+        old.fill_(torch.nan)  # What a stale graph would read.
+    disturb(stage.policy)
+    assert replies(stage, engine=replaying) == replies(stage) != before

@@ -1,0 +1,157 @@
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from onecard.pipeline.spec import Ppo
+from onecard.pipeline.stages.rewards import Episode
+from tests.tiny import EOS, save_tiny_model
+from tests.workbench import disturb, gradient, ppo, prompts, relative_gap, reward, sft
+
+
+def stock_logprobs(model, episode, temperature=1.0):
+    logits = model(torch.tensor(episode.actions.ids[None])).logits[0, len(episode.prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[np.arange(len(episode.reply)), episode.reply]
+
+
+def uneven_episodes(stage):
+    prompt = stage.prepared.train[0]
+    replies = [[70, 71, EOS], [EOS], [72, 73, 74, 75, 76, 77]]
+    return [Episode(prompt.source.messages, prompt.rows[0].ids, np.int32(reply)) for reply in replies]
+
+
+def test_the_defaults():
+    stage = Ppo(data="prompts.jsonl")
+    assert (stage.gamma, stage.gae_lambda, stage.clip, stage.value_clip) == (1, 0.95, 0.2, 0.2)
+    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.05, 6, 10_000)
+    assert (stage.adaptive_kl, stage.early_stop_kl, stage.max_grad_norm) == (False, None, 1)
+
+
+def test_adam_gets_clipped_gradients_and_an_epsilon_of_1e_5(job):
+    stage = job(reward(), ppo(max_grad_norm=0.01, learning_rate=1.0)).stage()
+    raw = gradient(stage, lambda: stage.update(1))
+    before = torch.cat([weight.detach().flatten() for weight in stage.optimiser.weights])
+    stage.update(1)
+    after, clipped = torch.cat([weight.flatten() for weight in stage.optimiser.weights]), raw * 0.01 / raw.norm()
+    assert raw.norm() > 0.1
+    assert relative_gap(before - after, clipped / (clipped.abs() + 1e-5)) < 1e-3
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_sampling_is_plain_softmax_at_the_temperature_whatever_the_model_asks_for(job, tmp_path, packed):
+    base = save_tiny_model(tmp_path / "base")
+    GenerationConfig(do_sample=True, top_k=2, top_p=0.1, repetition_penalty=9.0, temperature=9.0).save_pretrained(base)
+    stage = job(reward(), ppo(temperature=0.4, max_new_tokens=1), base=base).stage(packed=packed, rollout_rows=500)
+    prompt, count = stage.prepared.train[0].rows[0].ids, 1000
+    evenly_spread = ((torch.arange(count) + 0.5) / count)[:, None]
+    tokens = np.concatenate(stage.engine.sample(stage.policy, [prompt] * count, evenly_spread))
+    expected = (AutoModelForCausalLM.from_pretrained(base)(torch.tensor(prompt[None])).logits[0, -1] / 0.4).softmax(-1)
+    assert np.bincount(tokens, minlength=264) / count == pytest.approx(expected.detach().numpy(), abs=1.1 / count)
+
+
+def test_the_temperature_divides_every_logprob_in_fp32(job, model):
+    stage = job(reward(), ppo(temperature=0.5), precision="bf16").stage()
+    rows = [episode.actions for episode in uneven_episodes(stage)]
+    states = stage.backbone.states(stage.policy, rows)
+    logits = stage.backbone.model.lm_head(states).float()
+    expected = (logits / 0.5).log_softmax(-1)[np.arange(10), np.concatenate([row.targets for row in rows])]
+    torch.testing.assert_close(stage.logprobs(stage.policy, rows, states), expected)
+
+
+@pytest.mark.parametrize("critic", ["head", "adapter"])
+def test_kl_starts_at_0_and_every_first_minibatch_has_a_ratio_of_1(job, model, critic):
+    # GPT-2's config asks for dropout of 0.1 throughout.
+    bench = job(sft(), reward(), ppo(steps=3, critic=critic, temperature=0.7), base=model("gpt2"))
+    bench.run()
+    kl = bench.series(2, "kl")
+    assert kl[0] == pytest.approx(0, abs=1e-5)
+    assert abs(kl[2]) > 1e-3
+    assert max(bench.series(2, "step_kl")) < 1e-9
+
+
+def test_the_reference_is_the_policy_as_received_and_stays_so(job, model):
+    bench = job(sft(steps=6), reward(), ppo())
+    stage = bench.stage()
+    stage.update(1)
+    episode, bare = uneven_episodes(stage)[0], AutoModelForCausalLM.from_pretrained(model())
+    states = stage.backbone.states(stage.reference, [episode.actions])
+    reference = stage.logprobs(stage.reference, [episode.actions], states)
+    assert not torch.allclose(reference, stock_logprobs(bare, episode), atol=0.01)
+    tuned = PeftModel.from_pretrained(bare, bench.folder / "1-sft/adapter")
+    torch.testing.assert_close(reference, stock_logprobs(tuned, episode), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("settings", "penalty"), [({}, 1), ({"missing_eos_penalty": 0}, 0)])
+def test_the_end_token_is_an_action_and_a_reply_without_one_is_penalised(job, settings, penalty):
+    stage = job(reward(), ppo(**settings)).stage()
+    episodes = uneven_episodes(stage)
+    assert episodes[0].actions.targets.tolist() == [70, 71, EOS]
+    assert (stage.scorer(episodes) - stage.score(episodes)).tolist() == pytest.approx([0, 0, penalty])
+
+
+def test_a_whole_update_against_one_worked_out_with_stock_models(job, model, tmp_path):
+    stage = job(reward(), ppo(temperature=0.8)).stage(tokens_per_pass=30)
+    disturb(stage.policy)
+    disturb(stage.value_head)
+    stage.export(tmp_path)
+    episodes, scores = uneven_episodes(stage), torch.tensor([1.0, -2.0, 0.5])
+    reference = AutoModelForCausalLM.from_pretrained(model())
+    policy = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model()), tmp_path, is_trainable=True)
+
+    logprobs, values, advantages = [], [], []
+    for episode, score in zip(episodes, scores, strict=True):
+        logprobs.append(stock_logprobs(policy, episode, 0.8))
+        hidden = policy.base_model.model.model(torch.tensor(episode.actions.ids[None])).last_hidden_state
+        values.append(hidden[0, len(episode.prompt) - 1 : -1] @ stage.value_head.weight[0] + stage.value_head.offset)
+        rewards = (-0.05 * (logprobs[-1] - stock_logprobs(reference, episode, 0.8))).tolist()
+        rewards[-1] += score.item()
+        value = [*values[-1].tolist(), 0]
+        errors = [gain + value[t + 1] - value[t] for t, gain in enumerate(rewards)]
+        advantages += [sum(0.95**k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
+    logprob, value, advantage = torch.cat(logprobs), torch.cat(values), torch.tensor(advantages)
+    whitened = (advantage - advantage.mean()) / advantage.std(correction=0)
+    loss = -(logprob * whitened).mean() + 0.1 * 0.5 * (value - (advantage + value.detach())).square().mean()
+    stock = dict(policy.named_parameters())
+    names = [f"base_model.model.{name}.lora_{side}.default.weight" for name in stage.policy.updates for side in "AB"]
+    expected = torch.autograd.grad(loss, [*map(stock.get, names), *stage.value_head.tensors()])
+
+    experience = stage.estimate_advantages(episodes, scores, beta=0.05)
+    torch.testing.assert_close(experience.of([0, 1, 2], "cpu")[2], whitened, atol=1e-4, rtol=0)
+    ours = gradient(stage, lambda: (stage.accumulate(experience, [0, 1, 2]), stage.optimiser.step()))
+    assert relative_gap(ours, torch.cat([part.flatten() for part in expected])) < 1e-4
+
+
+def test_a_critic_adapter_starts_from_the_reward_model_and_leaves_it_alone(job):
+    stage = job(reward(), ppo(critic="adapter")).stage()
+    episodes = uneven_episodes(stage)
+    started = [*stage.critic.tensors(), *stage.value_head.tensors()]
+    rewarding = [*stage.scorer.role.tensors(), *stage.scorer.head.tensors()]
+    assert all(map(torch.equal, started, rewarding))
+    scores = stage.scorer(episodes)
+    stage.update(1)
+    assert not any(map(torch.equal, started, rewarding))
+    assert torch.equal(stage.scorer(episodes), scores)
+
+
+def test_adaptive_kl_lowers_beta_while_the_kl_is_under_its_target(job):
+    bench = job(reward(), ppo(steps=3, adaptive_kl=True, kl_horizon=16))
+    bench.run()
+    assert bench.series(1, "beta") == pytest.approx([0.05, 0.045, 0.0405])
+
+
+@pytest.mark.parametrize(("settings", "applied"), [({}, 6), ({"early_stop_kl": 1e-7}, 1)])
+def test_early_stopping_skips_the_rest_of_an_update(job, settings, applied):
+    stage = job(reward(), ppo(ppo_epochs=3, minibatch_size=5, **settings)).stage()
+    stage.update(1)
+    assert stage.optimiser.applied == applied
+
+
+@pytest.mark.parametrize("critic", ["head", "adapter"])
+def test_the_reward_rises(job, critic):
+    settings = {"steps": 10, "batch_size": 24, "max_new_tokens": 10, "eval_data": prompts() * 4, "eval_every": 1}
+    bench = job(sft(steps=40, learning_rate=1e-2), reward(steps=12), ppo(critic=critic, **settings))
+    bench.run()
+    rewards = bench.series(2, "eval_reward")
+    assert rewards[-1] > rewards[0] + 2
+    assert len(bench.events(2, "step")[-1].samples) == 4
