@@ -71,7 +71,10 @@ def measure(folder: StageFolder) -> Measured:
         process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
         while process.poll() is None:
             host = process.memory_info()
-            device_peak, host_peak = max(device_peak, _device_bytes(card) - idle), max(host_peak, host.rss - host.shared)
+            device_peak, host_peak = (
+                max(device_peak, _device_bytes(card) - idle),
+                max(host_peak, host.rss - host.shared),
+            )
             time.sleep(0.02)
     result = folder.read_result()
     if result is None:

@@ -15,7 +15,7 @@ WARM_UP_STEPS = 2
 
 
 def workloads(classifier: Path, steps: int) -> dict[str, tuple[str, list[dict]]]:
-    """Each one's unit, and its stages. The last is the one that is measured. A reply's end token is one of its tokens."""
+    """Each one's unit and its stages, of which the last is measured. Lengths include the end token."""
     rng = random.Random(0)
     pairs = [
         {"prompt": words(rng, 256), "chosen": words(rng, 127), "rejected": words(rng, 127)} for _ in range(32 * steps)

@@ -55,6 +55,14 @@ def run(
 
 
 @app.command()
+def demo() -> None:
+    """Take a small model through all four stages, and show its replies before and after."""
+    from onecard.client.demo import run_demo
+
+    run_demo(Screen())
+
+
+@app.command()
 def login(
     url: str, token: Annotated[str, typer.Option(prompt=True, hide_input=True, help="Asked for when left out.")]
 ) -> None:

@@ -36,7 +36,9 @@ def tiny_tokenizer(special=SPECIAL, *, adds_bos=True):
     tokenizer.add_special_tokens(special)
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", vocabulary["<s>"])])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>" if "<s>" in special else None, eos_token="</s>", pad_token="</s>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>" if "<s>" in special else None, eos_token="</s>", pad_token="</s>"
+    )
 
 
 def tiny_config(family, **changes):

@@ -71,7 +71,9 @@ class Workbench:
             datasets[path.name] = DataFile(path=path, name=path.name)
             return path.name
 
-        stages = [stage | {key: as_file(stage[key]) for key in ("data", "eval_data") if key in stage} for stage in stages]
+        stages = [
+            stage | {key: as_file(stage[key]) for key in ("data", "eval_data") if key in stage} for stage in stages
+        ]
         job = parse_job({"model": str(model), "stages": stages, **settings})
         self.inputs = Inputs(datasets=datasets, models={name: name for name in job.model_names()})
         self.report = check_job(CheckJob(job=job, inputs=self.inputs, card=card))
@@ -117,7 +119,9 @@ def disturb(role, size=0.05):
 def gradient(stage, update):
     """What `update` would have applied, as one vector, with nothing applied."""
     taken = []
-    stage.optimiser.step = lambda: taken.append(torch.cat([weight.grad.flatten() for weight in stage.optimiser.weights]))
+    stage.optimiser.step = lambda: taken.append(
+        torch.cat([weight.grad.flatten() for weight in stage.optimiser.weights])
+    )
     update()
     del stage.optimiser.step
     stage.optimiser.discard_gradients()

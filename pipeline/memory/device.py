@@ -28,6 +28,8 @@ class Device:
                 raise JobError(f"torch {torch.__version__} cannot use {card.name}. Check the driver and torch's build.")
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, (card.budget_bytes - CUDA_CONTEXT) / total))
+            # cuDNN's attention builds a plan for each new shape, and no two passes have the same.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def indices(self, values: ArrayLike) -> torch.Tensor:
         return torch.as_tensor(values, dtype=torch.int64).to(self.place, non_blocking=True)

@@ -23,7 +23,7 @@ from onecard.pipeline.memory.planner import Plan
 from onecard.pipeline.model import anatomy
 from onecard.pipeline.model.attention import IMPLEMENTATION, Attend, Decode, Packed
 from onecard.pipeline.model.fusing import fuse_modules
-from onecard.pipeline.model.projection import Projection
+from onecard.pipeline.model.projection import FusedProjection, Projection
 from onecard.pipeline.model.roles import LowRank, Role
 from onecard.pipeline.model.vocabulary import Vocabulary
 from onecard.pipeline.spec import Lora
@@ -115,7 +115,9 @@ class Backbone:
     def _adopt(self, layer_name: str, layer: nn.Module) -> None:
         projections = {}
         for name, linear in anatomy.linears(layer).items():
-            projections[f"{layer_name}.{name}"] = projection = Projection(linear)
+            projections[f"{layer_name}.{name}"] = projection = (FusedProjection if self.plan.packed else Projection)(
+                linear
+            )
             layer.set_submodule(name, projection)
         if self.plan.packed:
             fuse_modules(layer)

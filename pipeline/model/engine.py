@@ -6,6 +6,7 @@ A decode step keeps all its state on the device, so that a GPU replays it as one
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from subprocess import CalledProcessError
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from onecard.pipeline.model.anatomy import kv_heads
 from onecard.pipeline.model.attention import Decode, LayerCache, Packed, Prefill
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.graphs import CudaRecorder, Recorder, Step, run_eagerly
+from onecard.pipeline.model.projection import FusedProjection
 from onecard.pipeline.model.roles import Role
 from onecard.pipeline.model.sampling import Sampling
 
@@ -35,8 +37,8 @@ class Engine:
         on_gpu = backbone.device.is_gpu
         self._record = record or (CudaRecorder() if on_gpu else run_eagerly)
         self._stride = min(GPU_STEPS_BETWEEN_LOOKS, sampling.max_new_tokens) if on_gpu else 1
-        if on_gpu and backbone.device.dtype == torch.bfloat16:
-            _use_decode_kernel(backbone)
+        # fp16 is the path of cards that Triton does not support.
+        self._decode = _use_kernels(backbone) if on_gpu and backbone.device.dtype == torch.bfloat16 else Decode
 
     @torch.no_grad()
     def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor) -> list[Ids]:
@@ -57,7 +59,7 @@ class Engine:
                 if replay:
                     replay()
                 else:
-                    replay = self._record(slots.step)
+                    replay = self._record(partial(slots.step, self._decode))
             self._backbone.device.count("computed_tokens", self._stride * slots.count)
             for slot, reply in slots.finished_replies().items():
                 if slot in occupants:
@@ -65,12 +67,20 @@ class Engine:
         return [replies[episode] for episode in range(len(prompts))]
 
 
-def _use_decode_kernel(backbone: Backbone) -> None:
-    from onecard.pipeline.model import nf4_decode
+def _use_kernels(backbone: Backbone) -> type[Decode]:
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except (ImportError, RuntimeError, CalledProcessError) as error:
+        print(f"Rollouts are slower without Triton, which needs a C compiler and Python's headers: {error}")
+        return Decode
+    from onecard.pipeline.model.kernels import cache_attention, nf4_matmul
 
     for projection in backbone.projections.values():
-        if nf4_decode.supports(projection.frozen):
-            projection.decode_kernel = nf4_decode.project
+        if isinstance(projection, FusedProjection) and nf4_matmul.supports(projection.frozen):
+            projection.decode_kernel = nf4_matmul.project
+    return cache_attention.KernelDecode
 
 
 class Slots:
@@ -111,8 +121,8 @@ class Slots:
     def _prefills(self, slots: Tensor, packed: Packed) -> list[Prefill]:
         return [Prefill(packed, cache, slots) for cache in self._caches]
 
-    def step(self) -> None:
-        decodes = [Decode(cache, self._position[:, 0]) for cache in self._caches]
+    def step(self, decode: type[Decode]) -> None:
+        decodes = [decode(cache, self._position[:, 0]) for cache in self._caches]
         states = self._backbone.run(self._policy, self._token, self._position, decodes)[:, 0]
         logits = self._backbone.vocabulary.logits(states, self._policy.end_row)
         self._token.copy_(self._sampling.pick(logits, self._noise.gather(1, self._length)))

@@ -50,7 +50,9 @@ def require_weights(location: str) -> None:
     with explained(location):
         found = any(has_file(location, name) for name in WEIGHT_FILES)
     if not found:
-        raise JobError(f"The model {location} has no weights that transformers reads: none of {', '.join(WEIGHT_FILES)}.")
+        raise JobError(
+            f"The model {location} has no weights that transformers reads: none of {', '.join(WEIGHT_FILES)}."
+        )
 
 
 def load_stock(auto_class: Any, location: str, *, fresh: tuple[str, ...] = (), **options: Any) -> PreTrainedModel:

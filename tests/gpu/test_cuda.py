@@ -6,6 +6,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 
+from onecard.pipeline.model.attention import Decode, LayerCache
 from onecard.pipeline.model.engine import Engine
 from onecard.pipeline.model.graphs import run_eagerly
 from onecard.pipeline.model.roles import LowRank
@@ -47,7 +48,9 @@ def test_packed_and_padded_passes_give_the_same_gradient(job, model, card, preci
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "opt", "gemma", "phi3", "gpt_neox"])
 def test_graphs_give_the_eager_replies_rollout_after_rollout(job, model, card, family, precision):
-    bench = job(reward(), ppo(max_new_tokens=20), base=model(family), card=card, quantization="nf4", precision=precision)
+    bench = job(
+        reward(), ppo(max_new_tokens=20), base=model(family), card=card, quantization="nf4", precision=precision
+    )
     stage = bench.stage(rollout_rows=4)
     eager = Engine(stage.backbone, stage.sampling, run_eagerly)
     prompts = [example.rows[0].ids for example in stage.prepared.train] * 2
@@ -87,7 +90,7 @@ def test_a_visitor_leaves_nothing_on_the_card(job, model, card, tmp_path, own_ba
     [(1, 64, 64, 1, False), (32, 4096, 4096, 16, False), (19, 11008, 512, 8, True), (150, 576, 1536, 80, True)],
 )
 def test_the_decode_kernel_against_bitsandbytes(rows, inputs, outputs, rank, bias):
-    from onecard.pipeline.model.nf4_decode import project
+    from onecard.pipeline.model.kernels.nf4_matmul import project
 
     torch.manual_seed(0)
     linear = Linear4bit(inputs, outputs, bias, quant_type="nf4").to("cuda", torch.bfloat16)
@@ -96,3 +99,20 @@ def test_the_decode_kernel_against_bitsandbytes(rows, inputs, outputs, rank, bia
     weight = dequantize_4bit(linear.weight.data, linear.weight.quant_state).float() + scale * up.float() @ down.float()
     expected = x.float() @ weight.T + (linear.bias if bias else 0)
     assert relative_gap(project(x, linear, LowRank(down, up), scale), expected) < 0.005
+
+
+@ampere
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "window"), [(4, 4, 128, None), (28, 4, 128, 40), (8, 1, 256, None), (4, 2, 80, 1)]
+)
+def test_the_attention_kernel_against_torch(heads, kv_heads, width, window):
+    from onecard.pipeline.model.kernels.cache_attention import KernelDecode
+
+    torch.manual_seed(0)
+    positions = torch.tensor([0, 1, 31, 32, 33, 149]).cuda()
+    new = [torch.randn(6, 1, count, width).cuda().bfloat16().transpose(1, 2) for count in (heads, kv_heads, kv_heads)]
+    ours = torch.randn(2, 6, kv_heads, 150, width).cuda().bfloat16()
+    plain = ours.clone()
+    actual = KernelDecode(LayerCache(*ours), positions)(*new, None, window)
+    assert relative_gap(actual, Decode(LayerCache(*plain), positions)(*new, None, window)) < 0.005
+    assert torch.equal(ours, plain)

@@ -48,7 +48,9 @@ def test_the_reward_loss(job, model, tmp_path):
     disturb(stage.role)
     stage.export(tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    base = AutoModelForSequenceClassification.from_pretrained(model(), num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    base = AutoModelForSequenceClassification.from_pretrained(
+        model(), num_labels=1, pad_token_id=tokenizer.pad_token_id
+    )
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     trainer = RewardTrainer(
         model=PeftModel.from_pretrained(base, tmp_path, is_trainable=True),

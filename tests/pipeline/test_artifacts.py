@@ -21,7 +21,9 @@ from tests.workbench import MERGE, sft
 def test_the_list_describes_the_files(job):
     bench = job(sft())
     (result,) = bench.run()
-    assert {"1-sft/adapter/adapter_model.safetensors", "1-sft/adapter/tokenizer.json"} < {a.path for a in result.artifacts}
+    assert {"1-sft/adapter/adapter_model.safetensors", "1-sft/adapter/tokenizer.json"} < {
+        a.path for a in result.artifacts
+    }
     for artifact in result.artifacts:
         content = (bench.folder / artifact.path).read_bytes()
         assert (artifact.bytes, artifact.sha256) == (len(content), hashlib.sha256(content).hexdigest())

@@ -26,11 +26,15 @@ def test_gae_on_paper():
     assert_close(estimates, tensor([[-0.077, 0.14, 0.8], [1.5, 0, 0]]))
 
 
-@given(st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=1, max_size=8), st.floats(0, 1), st.floats(0, 1))
+@given(
+    st.lists(st.tuples(st.floats(-5, 5), st.floats(-5, 5)), min_size=1, max_size=8), st.floats(0, 1), st.floats(0, 1)
+)
 def test_gae_is_the_discounted_sum_of_errors(episode, gamma, gae_lambda):
     rewards, values = zip(*episode, strict=True)
     errors = [r + gamma * after - v for r, v, after in zip(rewards, values, [*values[1:], 0], strict=True)]
-    expected = [sum((gamma * gae_lambda) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
+    expected = [
+        sum((gamma * gae_lambda) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))
+    ]
     estimates = losses.advantages(tensor([rewards]), tensor([values]), tensor([len(errors)]), gamma, gae_lambda)
     assert estimates[0].tolist() == pytest.approx(expected, abs=1e-4)
 

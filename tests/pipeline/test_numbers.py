@@ -133,7 +133,9 @@ def test_an_update_that_is_redone_first_restores_its_state(job, monkeypatch):
 
     # Two minibatches have been applied, and the third has half its gradient.
     def midway(backbone):
-        return backbone.plan == first_plan and stage.optimiser.applied == 2 and stage.policy.tensors()[0].grad is not None
+        return (
+            backbone.plan == first_plan and stage.optimiser.applied == 2 and stage.policy.tensors()[0].grad is not None
+        )
 
     run_out_of_memory(monkeypatch, midway)
     loop(stage).run()
@@ -170,6 +172,8 @@ def test_lasting_nan_fails_the_stage(job, steps):
 def test_evaluations_come_as_often_as_asked(job):
     bench = job(sft(steps=9, eval_every=4, eval_data=conversations(4, seed=1)))
     bench.run()
-    losses = {event.step: event.metrics["eval_loss"] for event in bench.events(0, "step") if "eval_loss" in event.metrics}
+    losses = {
+        event.step: event.metrics["eval_loss"] for event in bench.events(0, "step") if "eval_loss" in event.metrics
+    }
     assert list(losses) == [4, 8, 9]
     assert losses[9] < losses[4]

@@ -105,7 +105,9 @@ def test_a_reward_model_that_may_be_at_chance_says_so(job):
 @given(st.integers(1, 40), st.integers(2, 80), st.integers(0, 9))
 def test_the_held_out_split_shares_no_row_and_where_it_can_no_prompt(prompt_count, count, seed):
     rng = np.random.default_rng(seed)
-    rows = [Pair((Message("user", f"{n % prompt_count}?"),), *rng.permutation(list("abcdef"))[:2]) for n in range(count)]
+    rows = [
+        Pair((Message("user", f"{n % prompt_count}?"),), *rng.permutation(list("abcdef"))[:2]) for n in range(count)
+    ]
     train, held_out = ([pair.source for pair in part] for part in hold_out(tokenize(rows, CHAT, 99).kept, seed))
 
     def contents(part):

@@ -15,7 +15,13 @@ from tests.workbench import MERGE, conversations, pairs, ppo, reward, sft
 
 ASKED = (Message("user", "Tea?"),)
 DIALOGUE = Conversation(
-    (Message("system", "Be brief."), *ASKED, Message("assistant", "Yes"), Message("user", "Milk?"), Message("assistant", "No"))
+    (
+        Message("system", "Be brief."),
+        *ASKED,
+        Message("assistant", "Yes"),
+        Message("user", "Milk?"),
+        Message("assistant", "No"),
+    )
 )
 
 
@@ -94,7 +100,9 @@ def test_a_template_with_no_end_token_is_refused():
 
 
 def test_a_row_that_the_template_refuses_is_counted():
-    chat = with_template("{{ raise_exception('no system') if messages[0].role == 'system' }}" + BUILT_IN_TEMPLATES["none"])
+    chat = with_template(
+        "{{ raise_exception('no system') if messages[0].role == 'system' }}" + BUILT_IN_TEMPLATES["none"]
+    )
     assert tokenize([DIALOGUE], chat, 100).losses() == ["1 skipped (the chat template says: no system)"]
 
 
@@ -133,7 +141,9 @@ def test_truncation_leaves_no_useless_row_and_says_what_it_did(job):
     talks = [*conversations(3), {"prompt": long, "completion": "a"}, {"prompt": "Hi", "completion": long}]
     comparisons = [*pairs(3), {"prompt": "Hi", "chosen": long + "a", "rejected": long + "b"}]
     questions = [{"prompt": "Hi"}, {"prompt": long}]
-    bench = job(sft(data=talks, max_length=56), reward(data=comparisons, max_length=56), ppo(data=questions, max_length=56))
+    bench = job(
+        sft(data=talks, max_length=56), reward(data=comparisons, max_length=56), ppo(data=questions, max_length=56)
+    )
     assert bench.report.notes == [
         "Stage 1 (sft), data: 1 cut at max_length; 1 skipped (no reply starts within max_length).",
         "Stage 2 (reward), data: 1 skipped (the two sides are equal within max_length).",

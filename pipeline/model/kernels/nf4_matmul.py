@@ -1,8 +1,8 @@
 """A Triton kernel for a decode step's NF4 matmul and its LoRA update, on Ampere and later.
 
-With a few dozen rows the cost is all in reading the weights. bitsandbytes first writes them out in 16 bits; this unpacks
-them in registers. The inputs are split into stretches so that even a narrow matrix fills the GPU, and a second kernel
-adds the stretches up in a fixed order, which keeps the result repeatable.
+With a few dozen rows the cost is all in reading the weights. bitsandbytes first writes them out in 16 bits; this
+unpacks them in registers. The inputs are split into stretches so that even a narrow matrix fills the GPU, and a second
+kernel adds the stretches up in a fixed order, which keeps the result repeatable.
 """
 
 from functools import cache
@@ -25,8 +25,8 @@ PROGRAMS_PER_PROCESSOR = 4
 def _unpack_ptx() -> str:
     """PTX from four packed bytes, $4, to the bf16 values of their high nibbles, $0 and $1, and low ones, $2 and $3.
 
-    `prmt` picks four of eight bytes by four nibbles, so it is a table look-up that touches no memory. The 16 values take
-    two such tables for their low bytes and two for their high bytes; a nibble's top bit then picks between the two.
+    `prmt` picks four of eight bytes by four nibbles, so it is a table look-up that touches no memory. The 16 values
+    take two such tables for their low bytes and two for their high bytes; a nibble's top bit picks between the two.
     """
     values = get_4bit_type("nf4", device="cpu").to(torch.bfloat16)
     planes = values.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).tolist()
@@ -51,9 +51,10 @@ def _unpack_ptx() -> str:
 
 @triton.jit
 def _multiply(
-    x, packed, block_codes, code_values, code_scales, code_offset, down, sums,
-    rows, inputs, outputs, rank, ROWS: tl.constexpr, UNPACK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, packed: tl.tensor, block_codes: tl.tensor, code_values: tl.tensor, code_scales: tl.tensor,
+    code_offset: tl.tensor, down: tl.tensor, sums: tl.tensor, rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
+    rank: tl.tensor, ROWS: tl.constexpr, UNPACK: tl.constexpr,
+) -> None:  # fmt: skip
     """sums[stretch, row] = that stretch of x times the weights and, in the columns after those, times `down`."""
     column = tl.program_id(0) * TILE + tl.arange(0, TILE)
     row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[None, :]
@@ -84,7 +85,10 @@ def _multiply(
 
 
 @triton.jit
-def _finish(sums, up, bias, out, scale, rows, outputs, width, rank, STRETCHES: tl.constexpr):
+def _finish(
+    sums: tl.tensor, up: tl.tensor, bias: tl.tensor, out: tl.tensor, scale: tl.tensor, rows: tl.tensor,
+    outputs: tl.tensor, width: tl.tensor, rank: tl.tensor, STRETCHES: tl.constexpr,
+) -> None:  # fmt: skip
     column = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
     row = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     sums += row * width
@@ -115,7 +119,7 @@ def project(x: Tensor, linear: Linear4bit, update: LowRank, scale: float) -> Ten
     programs = PROGRAMS_PER_PROCESSOR * torch.cuda.get_device_properties(x.device).multi_processor_count
     stretches = min(8, max(1, round(programs / (tiles * row_tiles))))
     sums = x.new_empty(stretches, rows, tiles * tile, dtype=torch.float32)
-    out, state = x.new_empty(rows, outputs), linear.weight.quant_state
+    out, state = x.new_empty(rows, outputs), linear.weight.quant_state  # type: ignore[attr-defined]
     scales = state.absmax, state.state2.code, state.state2.absmax, state.offset
     _multiply[tiles, stretches, row_tiles](
         x.contiguous(), linear.weight, *scales, update.down, sums, rows, inputs, outputs, rank, row_tile, _unpack_ptx()

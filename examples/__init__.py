@@ -1,0 +1,1 @@
+"""Example jobs, shipped with the package so that `onecard demo` runs anywhere."""

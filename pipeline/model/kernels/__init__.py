@@ -1,0 +1,1 @@
+"""Triton kernels for the decode step, on Ampere and later. Nothing imports them anywhere else."""
