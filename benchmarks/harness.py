@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pynvml
 import torch
 
+from onecard.pipeline.memory.forecast import Forecast, forecast
 from onecard.pipeline.preflight import check_job
 from onecard.pipeline.protocol import Card, CheckJob, DataFile, Inputs, Metrics, Order, StageFolder
 from onecard.pipeline.spec import parse_job
@@ -27,7 +27,9 @@ class Measured:
     device_bytes: int
     """The peak that NVML saw, the CUDA context included."""
     host_bytes: int
-    """The peak that is not mapped from a file."""
+    """The peak that is not mapped from a file. Pinned memory counts."""
+    redone: int
+    """How often it ran out of memory."""
 
 
 def this_card(gib: float) -> Card:
@@ -39,7 +41,7 @@ def this_card(gib: float) -> Card:
     return Card(device="cuda", name=name, budget_bytes=int(gib * GIB), capability=capability)
 
 
-def orders(job: dict, folder: Path, card: Card) -> list[StageFolder]:
+def orders(job: dict, folder: Path, card: Card) -> tuple[list[StageFolder], Forecast]:
     """Each stage's `data` is its rows."""
     folder.mkdir(parents=True)
     datasets, stages = {}, []
@@ -52,37 +54,46 @@ def orders(job: dict, folder: Path, card: Card) -> list[StageFolder]:
         stages.append(stage)
     parsed = parse_job(job | {"stages": stages})
     inputs = Inputs(datasets=datasets, models={name: name for name in parsed.model_names()})
-    settled = check_job(CheckJob(job=parsed, inputs=inputs, card=card)).job
+    report = check_job(CheckJob(job=parsed, inputs=inputs, card=card))
+    settled = report.job
     folders = [StageFolder(folder / settled.stage_name(index)) for index in range(len(stages))]
     for index, stage_folder in enumerate(folders):
         stage_folder.write_order(Order(job=settled, index=index, inputs=inputs, card=card))
-    return folders
+    return folders, forecast(settled, report.facts, card)
 
 
-def _device_bytes(card: Card) -> int:
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used if card.device == "cuda" else 0
+def _device_bytes(card: Card, pid: int) -> int:
+    if card.device != "cuda":
+        return 0
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return sum(process.usedGpuMemory for process in processes if process.pid == pid)
+
+
+def _host_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
 
 
 def measure(folder: StageFolder) -> Measured:
     card, started = folder.read_order().card, time.time()
-    idle, device_peak, host_peak = _device_bytes(card), 0, 0
+    device_peak = host_peak = 0
     with folder.log.open("w") as log:
         command = [sys.executable, "-m", "onecard.pipeline.run_stage", str(folder.path)]
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
         while process.poll() is None:
-            host = process.memory_info()
-            device_peak, host_peak = (
-                max(device_peak, _device_bytes(card) - idle),
-                max(host_peak, host.rss - host.shared),
-            )
-            time.sleep(0.02)
+            device_peak = max(device_peak, _device_bytes(card, process.pid))
+            host_peak = max(host_peak, _host_bytes(process.pid))
+            time.sleep(0.05)
     result = folder.read_result()
     if result is None:
-        raise SystemExit(folder.log.read_text())
+        raise RuntimeError(folder.log.read_text()[-2000:])
     events, _ = folder.read_events()
     steps = [event for event in events if event.type == "step"]
-    for event in events:
-        if event.type == "note" and "memory" in event.message:
-            print(event.message)
-    start_up = steps[0].time - started if steps else 0
-    return Measured([event.metrics for event in steps], result.metrics, start_up, device_peak, host_peak)
+    return Measured(
+        steps=[event.metrics for event in steps],
+        result=result.metrics,
+        start_up_seconds=steps[0].time - started if steps else 0,
+        device_bytes=device_peak,
+        host_bytes=host_peak,
+        redone=sum(event.type == "note" and "ran out of memory" in event.message for event in events),
+    )

@@ -1,11 +1,14 @@
 """Models of a real shape with random weights: speed and memory do not depend on what the weights are."""
 
 import random
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers.utils import logging
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<pad>"]
 
@@ -25,6 +28,9 @@ def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads
 SHAPES = {
     "tiny": _shape("llama", 64, 128, 2, 4, 4, 2000),
     "vicuna-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000),
+    "llama-1b": _shape("llama", 2048, 5632, 22, 32, 4, 32000),
+    "qwen2.5-1.5b": _shape("qwen2", 1536, 8960, 28, 12, 2, 151936) | {"tie_word_embeddings": True},
+    "phi-3-mini": _shape("phi3", 3072, 8192, 32, 32, 32, 32064),
     "llama-2-13b": _shape("llama", 5120, 13824, 40, 40, 40, 32000),
     "llama-3.1-8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256),
     "qwen2.5-7b": _shape("qwen2", 3584, 18944, 28, 28, 4, 152064),
@@ -37,13 +43,21 @@ def words(rng: random.Random, count: int) -> str:
     return "".join(f"{word} " for word in rng.choices(WORDS, k=count))
 
 
-def build(shape: str, folder: Path, *, classifier: bool = False) -> None:
+def build_apart(models: list[tuple[str, Path, bool]]) -> None:
+    """Each shape, folder and whether it is a classifier, in a process whose CUDA context ends before anything runs."""
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as builders:
+        for future in [builders.submit(build, *model) for model in models]:
+            future.result()
+
+
+def build(shape: str, folder: Path, classifier: bool = False) -> None:
     if (folder / "tokenizer.json").exists():
         return
     config = AutoConfig.for_model(
         **SHAPES[shape], max_position_embeddings=4096, bos_token_id=1, eos_token_id=2, pad_token_id=3, num_labels=1
     )
     torch.manual_seed(0)
+    logging.disable_progress_bar()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         auto_class = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
         auto_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")

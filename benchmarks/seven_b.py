@@ -4,12 +4,10 @@ import argparse
 import random
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.harness import GIB, Measured, measure, orders, this_card
-from benchmarks.random_models import SHAPES, build, words
+from benchmarks.random_models import SHAPES, build_apart, words
 
 WARM_UP_STEPS = 2
 
@@ -37,7 +35,6 @@ def workloads(classifier: Path, steps: int) -> dict[str, tuple[str, list[dict]]]
         "sft-ragged": ("tokens", sft(ragged)),
         "sft-full": ("tokens", sft([512] * 16 * steps)),
         "reward-7b": ("pairs", [reward]),
-        "merge-7b": ("", [*sft([64] * 16), {"kind": "merge"}]),
     }
 
 
@@ -51,7 +48,7 @@ def report(name: str, unit: str, batch_size: int, run: Measured) -> None:
             f", {rate:,.2f} {unit}/s, first step done at {run.start_up_seconds:.0f} s, "
             f"{mean['computed_tokens'] / mean['tokens']:.2f} forward passes a token" + f" ({phases})" * bool(phases)
         )
-    print(line + f", reload gap {run.result['reload_gap']:.2g}", flush=True)
+    print(line + f", out of memory {run.redone} times" * bool(run.redone), flush=True)
 
 
 def main() -> None:
@@ -69,15 +66,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = (arguments.weights or Path(scratch)).resolve() / arguments.shape
         classifier = model.with_name(f"{model.name}-classifier")
-        # In a process of its own, whose CUDA context is gone before anything is measured.
-        with ProcessPoolExecutor(1, get_context("spawn")) as builder:
-            builder.submit(build, arguments.shape, model).result()
-            if "ppo-7b-visitor" in arguments.workloads:
-                builder.submit(build, arguments.shape, classifier, classifier=True).result()
+        visits = "ppo-7b-visitor" in arguments.workloads
+        build_apart([(arguments.shape, model, False), *[(arguments.shape, classifier, True)] * visits])
         for name in arguments.workloads:
             unit, stages = workloads(classifier, arguments.steps)[name]
             job = {"model": str(model), "template": "none", "quantization": "nf4", "precision": arguments.precision}
-            runs = [measure(stage) for stage in orders(job | {"stages": stages}, Path(scratch) / name, card)]
+            folders, _ = orders(job | {"stages": stages}, Path(scratch) / name, card)
+            runs = list(map(measure, folders))
             report(name, unit, stages[-1].get("batch_size", 0), runs[-1])
 
 

@@ -7,38 +7,66 @@ from pydantic import TypeAdapter
 
 from onecard.pipeline.data.dataset import describe
 from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.facts import Facts
 from onecard.pipeline.memory.planner import settle
-from onecard.pipeline.protocol import Answer, Check, CheckDataset, CheckJob, JobReport, Order, Refusal
+from onecard.pipeline.memory.workload import workload_of
+from onecard.pipeline.protocol import (
+    Answer,
+    Check,
+    CheckDataset,
+    CheckJob,
+    CheckModels,
+    JobReport,
+    ModelsReport,
+    Order,
+    Refusal,
+)
 from onecard.pipeline.spec import Training
-
-MOST_ROWS = 10_000
-"""Of a stage's data, how many rows are tokenised while the user waits."""
 
 
 def check_job(check: CheckJob) -> JobReport:
+    """Everything but whether it fits, which takes only arithmetic on the report."""
     # Imported here, so that checking an upload does not wait for torch.
     from onecard.pipeline.model.loading import require_weights
-    from onecard.pipeline.preparation import causal_shape, prepare
+    from onecard.pipeline.preparation import MOST_ROWS, read_data, read_shapes
 
-    job = settle(check.job, causal_shape(check.inputs.models[check.job.model]).parameters, check.card)
+    shapes = read_shapes(check.inputs.models)
+    job = settle(check.job, Facts(shapes=shapes), check.card)
     for location in check.inputs.models.values():
         require_weights(location)
-    steps, notes = [0] * len(job.stages), []
+    facts, steps, notes = Facts(shapes=shapes), [0] * len(job.stages), []
     for index, stage in enumerate(job.stages):
         if isinstance(stage, Training):
-            where = f"Stage {index + 1} ({stage.kind})"
+            where, order = (
+                f"Stage {index + 1} ({stage.kind})",
+                Order(job=job, index=index, inputs=check.inputs, card=check.card),
+            )
             try:
-                prepared = prepare(Order(job=job, index=index, inputs=check.inputs, card=check.card), stage, MOST_ROWS)
+                data = read_data(order, stage, shapes, MOST_ROWS)
             except JobError as error:
                 raise JobError(f"{where}: {error}") from error
-            steps[index] = prepared.steps
-            notes += [f"{where}, {note}" for note in prepared.notes]
-    return JobReport(job=job, steps=steps, notes=notes)
+            if data.lengths:
+                facts.lengths[index] = data.lengths
+            steps[index] = workload_of(job, index, facts).steps
+            notes += [f"{where}, {note}" for note in data.notes]
+    return JobReport(job=job, steps=steps, facts=facts, notes=notes)
+
+
+def check_models(check: CheckModels) -> ModelsReport:
+    from onecard.pipeline.preparation import read_shapes
+
+    return ModelsReport(shapes=read_shapes({location: location for location in check.locations}))
 
 
 def answer(check: Check) -> Answer:
     try:
-        return describe(check.file) if isinstance(check, CheckDataset) else check_job(check)
+        match check:
+            case CheckDataset():
+                return describe(check.file)
+            case CheckModels():
+                return check_models(check)
+            case CheckJob():
+                return check_job(check)
     except JobError as error:
         return Refusal(message=str(error))
 

@@ -3,7 +3,8 @@
 The check at submission and the stage itself both come through here, so what was accepted is what runs.
 """
 
-import math
+import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -12,69 +13,73 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from onecard.pipeline.data.chat import Chat
 from onecard.pipeline.data.dataset import read_rows
 from onecard.pipeline.data.examples import Example, Examples, tokenize
+from onecard.pipeline.data.packing import fresh_tokens
 from onecard.pipeline.data.splits import hold_out, unseen
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.memory.planner import Plan, Planner, Shape, Workload, number_bytes
+from onecard.pipeline.memory.facts import Facts, Lengths, Shape
+from onecard.pipeline.memory.plan import Plan
+from onecard.pipeline.memory.planner import Planner
+from onecard.pipeline.memory.workload import base_name, max_length, workload_of
 from onecard.pipeline.model.anatomy import shape_of
-from onecard.pipeline.model.classifier import find_label
+from onecard.pipeline.model.classifier import find_label, is_classifier
 from onecard.pipeline.model.loading import load_config, load_tokenizer, skeleton
 from onecard.pipeline.protocol import Order
 from onecard.pipeline.spec import Ppo, Reward, Training
 
-DEFAULT_MAX_LENGTH = 1024
-SMALLEST_QUANTIZED_CLASSIFIER = 10**9
-"""Parameters. A smaller one would lose accuracy for little memory."""
+MOST_ROWS = 10_000
+"""Of a stage's data, how many rows are tokenised at submission, while the user waits."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Guest:
-    """A reward model that is not on the stage's backbone."""
-
-    location: str
-    quantized: bool
-    bytes: int
-    label: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Prepared:
+class StageData:
     base: str
     chat: Chat
     train: list[Example]
     held_out: list[Example]
-    steps: int
-    """0 if that takes rows that were not read."""
-    guest: Guest | None
-    planner: Planner
-    plan: Plan
+    lengths: Lengths | None
+    """None if some rows were not read."""
+    rows_read: int
     notes: list[str]
 
 
-def base_of(order: Order, index: int) -> str:
-    stage = order.job.stages[index]
-    return order.inputs.models[stage.model if isinstance(stage, Reward) and stage.model else order.job.model]
+@dataclass(frozen=True, kw_only=True)
+class Prepared(StageData):
+    planner: Planner
+    plan: Plan
 
 
-def causal_shape(location: str) -> Shape:
-    config = load_config(location)
-    if getattr(config, "quantization_config", None):
-        raise JobError(f"{location} is already quantised. Name the 16-bit model; onecard quantises it as it loads.")
-    model = skeleton(AutoModelForCausalLM, config)
-    # transformers will wrap an encoder as a causal model, in which every token can see the next.
-    if not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size"):
-        raise JobError(f"{location} is an encoder, not a causal language model.")
-    return shape_of(model)
+def prepare(order: Order, stage: Training) -> Prepared:
+    shapes = read_shapes(order.inputs.models)
+    data = read_data(order, stage, shapes)
+    assert data.lengths
+    facts = Facts(shapes=shapes, lengths={order.index: data.lengths})
+    planner = Planner(workload_of(order.job, order.index, facts), order.card)
+    return Prepared(**vars(data), planner=planner, plan=planner.plan())
 
 
-def prepare(order: Order, stage: Training, most_rows: int | None = None) -> Prepared:
-    """With `most_rows`, a larger dataset is judged by its start, and planned for as if a row had `max_length`."""
-    base = base_of(order, order.index)
-    shape, chat = causal_shape(base), Chat(load_tokenizer(base), order.job.template)
+def read_shapes(locations: Mapping[str, str]) -> dict[str, Shape]:
+    shapes = {}
+    for name, location in locations.items():
+        config = load_config(location)
+        if getattr(config, "quantization_config", None):
+            raise JobError(f"{name} is already quantised. Name the 16-bit model; onecard quantises it as it loads.")
+        auto_class = AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
+        shapes[name] = shape_of(skeleton(auto_class, config))
+    return shapes
+
+
+def read_data(order: Order, stage: Training, shapes: Mapping[str, Shape], most_rows: int | None = None) -> StageData:
+    name = base_name(order.job, order.index)
+    base, shape = order.inputs.models[name], shapes[name]
+    _check_models(order, stage, base)
+    chat = Chat(load_tokenizer(base), order.job.template)
     if len(chat.tokenizer) > shape.vocabulary:
-        raise JobError(f"{base} has {len(chat.tokenizer):,} tokens, and embeddings for only {shape.vocabulary:,}.")
-    if isinstance(stage, Reward):
-        skeleton(AutoModelForSequenceClassification, load_config(base))  # Or its adapter would never load.
-    limit = _row_limit(stage, shape, chat)
+        raise JobError(f"{name} has {len(chat.tokenizer):,} tokens, and embeddings for only {shape.vocabulary:,}.")
+    limit, added = max_length(stage, shape), 0
+    if isinstance(stage, Ppo):
+        # A reply that was cut off is closed before it is scored, and that must fit the model too.
+        added = stage.max_new_tokens + len(chat.closing)
+        limit = min(limit - stage.max_new_tokens, (shape.positions or limit + added) - added)
 
     def read(names: list[str]) -> Examples:
         rows = chain.from_iterable(read_rows(order.inputs.datasets[name], stage.data_kind) for name in names)
@@ -85,7 +90,8 @@ def prepare(order: Order, stage: Training, most_rows: int | None = None) -> Prep
         return examples
 
     data, eval_data = read(stage.data), read(stage.eval_data)
-    whole = all(len(part.kept) + part.skipped.total() != most_rows for part in (data, eval_data))
+    rows_read = max(len(part.kept) + part.skipped.total() for part in (data, eval_data))
+    whole = rows_read != most_rows
     train, held_out = data.kept, eval_data.kept
     if isinstance(stage, Reward) and not held_out:
         train, held_out = hold_out(train, stage.seed)
@@ -93,74 +99,39 @@ def prepare(order: Order, stage: Training, most_rows: int | None = None) -> Prep
         held_out = unseen(held_out, train)
         if repeated := len(eval_data.kept) - len(held_out):
             eval_data.skipped["also in the training data"] = repeated
-
-    guest = _guest(order, stage) if isinstance(stage, Ppo) else None
-    work = _workload(stage, train + held_out, chat, 0 if whole else limit, guest)
-    planner = Planner(order.job, shape, work, order.card)
     scope = "" if whole else f" (first {most_rows:,} rows)"
     parts = {"data": data, "eval_data": eval_data}
-    return Prepared(
+    return StageData(
         base=base,
         chat=chat,
         train=train,
         held_out=held_out,
-        steps=stage.steps or (_steps(stage, len(train)) if whole else 0),
-        guest=guest,
-        planner=planner,
-        plan=planner.plan(),
+        lengths=_measure(train, held_out, added) if whole else None,
+        rows_read=rows_read,
         notes=[f"{name}{scope}: {'; '.join(part.losses())}." for name, part in parts.items() if part.losses()],
     )
 
 
-def _row_limit(stage: Training, shape: Shape, chat: Chat) -> int:
-    """The most tokens that a row from the data may have."""
-    positions = shape.positions or math.inf
-    max_length = stage.max_length or int(min(DEFAULT_MAX_LENGTH, positions))
-    if max_length > positions:
-        raise JobError(f"max_length is {max_length:,}, and the model has {positions:,} positions.")
-    if not isinstance(stage, Ppo):
-        return max_length
-    # A reply that was cut off is closed before it is scored.
-    limit = int(min(max_length, positions - len(chat.closing))) - stage.max_new_tokens
-    if limit < 1:
-        raise JobError(f"max_new_tokens is {stage.max_new_tokens:,}, which leaves no prompt within {max_length:,}.")
-    return limit
-
-
-def _steps(stage: Training, examples: int) -> int:
-    per_epoch = examples / stage.batch_size
-    return math.ceil(round((stage.epochs or 1) * (per_epoch if isinstance(stage, Ppo) else math.ceil(per_epoch)), 6))
-
-
-def _guest(order: Order, stage: Ppo) -> Guest | None:
-    job, label = order.job, 0
-    if stage.reward:
+def _check_models(order: Order, stage: Training, base: str) -> None:
+    config = load_config(base)
+    # transformers would wrap an encoder as a causal model, in which every token can see the next.
+    if is_classifier(config) or any(kind.endswith("ForMaskedLM") for kind in config.architectures or []):
+        raise JobError(f"{base} is not a causal language model.")
+    if isinstance(stage, Reward):
+        skeleton(AutoModelForSequenceClassification, config)  # Without one, its adapter could never be loaded.
+    if isinstance(stage, Ppo) and stage.reward:
         location = order.inputs.models[stage.reward.model]
-        label = find_label(load_config(location), stage.reward.label)
+        find_label(load_config(location), stage.reward.label)
         load_tokenizer(location)
-    else:
-        location = base_of(order, order.source(("reward",)))
-        if location == base_of(order, order.index):
-            return None
-    shape = shape_of(skeleton(AutoModelForSequenceClassification, load_config(location)))
-    # An adapter has to meet its base as it was trained on it.
-    quantized = job.quantization == "nf4" and (not stage.reward or shape.parameters >= SMALLEST_QUANTIZED_CLASSIFIER)
-    size = shape.weight_bytes(number_bytes(job), quantized=quantized)
-    return Guest(location=location, quantized=quantized, bytes=size, label=label)
 
 
-def _workload(stage: Training, examples: list[Example], chat: Chat, at_least: int, guest: Guest | None) -> Workload:
-    longest = max(at_least, *(len(row.ids) for example in examples for row in example.rows))
-    if not isinstance(stage, Ppo):
-        group = longest * (2 if isinstance(stage, Reward) else 1)
-        return Workload(longest=longest, largest_group=group, batch_tokens=group * stage.batch_size)
-    longest += stage.max_new_tokens + len(chat.closing)
-    return Workload(
-        longest=longest,
-        largest_group=longest,
-        batch_tokens=longest * stage.batch_size,
-        trained_roles=2 if stage.critic == "adapter" else 1,
-        frozen_roles=2 if guest else 3,  # The reference, the rollout's copy of the policy, and the reward.
-        episodes=stage.batch_size,
-        visitor_bytes=guest.bytes if guest else 0,
+def _measure(train: list[Example], held_out: list[Example], added: int) -> Lengths:
+    examples = train + held_out
+    sizes = [fresh_tokens(example.rows) + added for example in examples]
+    return Lengths(
+        examples=len(train),
+        longest_row=max(len(row.inputs) for example in examples for row in example.rows) + added,
+        largest_example=max(sizes),
+        mean_example=statistics.fmean(sizes),
+        most_read=added or max(sum(len(row.read) for row in example.rows) for example in examples),
     )

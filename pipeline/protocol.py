@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from onecard.pipeline.memory.facts import Facts, Shape
 from onecard.pipeline.spec import DataKind, Job
 
 EXIT_STOPPED = 75
@@ -31,6 +32,8 @@ class Card(Record):
     name: str
     budget_bytes: int
     capability: tuple[int, int] | None = None
+    host_bytes: int | None = None
+    """Host memory that a stage may use beside a GPU's, if there is a limit."""
 
 
 class DataFile(Record):
@@ -57,12 +60,6 @@ class Order(Record):
     inputs: Inputs
     card: Card
 
-    def source(self, kinds: tuple[str, ...]) -> int:
-        """The earlier stage whose result this one needs. The schema makes sure that there is one."""
-        index = self.job.newest(kinds, before=self.index)
-        assert index is not None
-        return index
-
 
 class Sample(Record):
     prompt: str
@@ -80,6 +77,8 @@ class Started(Timed):
     type: Literal["started"] = "started"
     step: int
     steps: int
+    planned_step_seconds: float = 0
+    """The planner's own guess. Measured seconds over this are a card's pace, which `forecast` takes."""
 
 
 class Stepped(Timed):
@@ -204,6 +203,13 @@ class CheckJob(Record):
     card: Card
 
 
+class CheckModels(Record):
+    """Reads configs only."""
+
+    check: Literal["models"] = "models"
+    locations: list[str]
+
+
 class SkippedRow(Record):
     line: int
     reason: str
@@ -229,8 +235,16 @@ class JobReport(Record):
     """The job with every `auto` that depends on the card settled. This is the one to store and run."""
     steps: list[int]
     """For each stage; 0 for one that does not train."""
+    facts: Facts
+    """Whether the job fits is for `forecast` to say, from these."""
     notes: list[str]
     """Rows that will be skipped or cut."""
+
+
+class ModelsReport(Record):
+    answer: Literal["models"] = "models"
+    shapes: dict[str, Shape]
+    """By location."""
 
 
 class Refusal(Record):
@@ -238,5 +252,5 @@ class Refusal(Record):
     message: str
 
 
-Check = Annotated[CheckDataset | CheckJob, Field(discriminator="check")]
-Answer = Annotated[DatasetReport | JobReport | Refusal, Field(discriminator="answer")]
+Check = Annotated[CheckDataset | CheckJob | CheckModels, Field(discriminator="check")]
+Answer = Annotated[DatasetReport | JobReport | ModelsReport | Refusal, Field(discriminator="answer")]

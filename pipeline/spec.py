@@ -181,6 +181,12 @@ class Job(Settings):
         """Index of the last stage of one of these kinds."""
         return next((index for index in reversed(range(before)) if self.stages[index].kind in kinds), None)
 
+    def source(self, kinds: tuple[str, ...], *, before: int) -> int:
+        """`newest`, where the schema has made sure that there is one."""
+        index = self.newest(kinds, before=before)
+        assert index is not None
+        return index
+
     def stage_name(self, index: int) -> str:
         """The stage's folder, such as `1-sft`."""
         return f"{index + 1}-{self.stages[index].kind}"

@@ -1,14 +1,14 @@
 """Finds the parts of any transformers model that onecard works with, without naming them per architecture."""
 
-from torch import nn
+from typing import cast
+
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.memory.planner import Shape
-
-PACKABLE = frozenset({"gemma", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "phi3", "qwen2", "qwen3"})
-"""Architectures that the tests show to mix tokens only through plain attention. Others take the padded path."""
+from onecard.pipeline.memory.activations import LAYOUTS
+from onecard.pipeline.memory.facts import Shape
 
 
 def layers(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -20,7 +20,9 @@ def layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def linears(layer: nn.Module) -> dict[str, nn.Linear | Conv1D]:
-    return {name: module for name, module in layer.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    """The frozen ones, without any that peft has added."""
+    modules = layer.named_modules()
+    return {name: part for name, part in modules if isinstance(part, nn.Linear | Conv1D) and "lora_" not in name}
 
 
 def features(linear: nn.Linear | Conv1D) -> tuple[int, int]:
@@ -30,6 +32,10 @@ def features(linear: nn.Linear | Conv1D) -> tuple[int, int]:
 
 def name_of(model: nn.Module, part: nn.Module) -> str:
     return next(str(name) for name, module in model.named_modules() if module is part)
+
+
+def embedding_weight(model: PreTrainedModel) -> Tensor:
+    return cast(Tensor, model.get_input_embeddings().weight)
 
 
 def kv_heads(config: PreTrainedConfig) -> tuple[int, int]:
@@ -42,19 +48,27 @@ def kv_heads(config: PreTrainedConfig) -> tuple[int, int]:
 def is_packable(config: PreTrainedConfig) -> bool:
     # These two rescale by the longest position in the pass: rows would affect each other, and no graph can replay it.
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    return config.model_type in PACKABLE and rope not in ("dynamic", "longrope")
+    return config.model_type in LAYOUTS and rope not in ("dynamic", "longrope")
 
 
 def shape_of(model: PreTrainedModel) -> Shape:
     config, stack = model.config.get_text_config(), list(layers(model).values())
     heads, width = kv_heads(config)
+    embeddings, output = embedding_weight(model), model.get_output_embeddings()
+    separate_output = output is not None and not config.tie_word_embeddings
     return Shape(
+        family=config.model_type,
         layers=len(stack),
         hidden=config.hidden_size,
+        heads=getattr(config, "num_attention_heads", 1),
+        head_width=width,
+        kv_heads=heads,
         vocabulary=config.vocab_size,
         positions=getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None),
-        kv_width=2 * heads * width,
         projections=tuple(features(linear) for linear in linears(stack[0]).values()),
         parameters=model.num_parameters(),
+        embedding_parameters=embeddings.numel(),
+        output_parameters=output.weight.numel() if separate_output else 0,
+        stored_bytes=embeddings.element_size(),
         packable=is_packable(model.config),
     )

@@ -5,7 +5,7 @@ pass always runs with the role of its own forward pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,20 +19,23 @@ from transformers import PreTrainedModel
 from onecard.pipeline.data.packing import Group, pack, split
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.memory.device import Device
-from onecard.pipeline.memory.planner import Plan
+from onecard.pipeline.memory.moves import saving_on_host
+from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.model import anatomy
 from onecard.pipeline.model.attention import IMPLEMENTATION, Attend, Decode, Packed
 from onecard.pipeline.model.fusing import fuse_modules
 from onecard.pipeline.model.projection import FusedProjection, Projection
+from onecard.pipeline.model.residency import Residency
 from onecard.pipeline.model.roles import LowRank, Role
 from onecard.pipeline.model.vocabulary import Vocabulary
 from onecard.pipeline.spec import Lora
 
 
 class Backbone:
-    def __init__(self, model: PreTrainedModel, device: Device, plan: Plan) -> None:
-        """Takes the stock model over."""
+    def __init__(self, model: PreTrainedModel, device: Device, plan: Plan, *, quantized: bool, logits: bool) -> None:
+        """Takes over a stock model that is on the host."""
         self.model, self.device, self.plan = model, device, plan
+        self.residency = Residency(model, device, plan, quantized=quantized, logits=logits)
         self.vocabulary = Vocabulary(model)
         self.projections: dict[str, Projection] = {}
         self._passing: tuple[Role, Sequence[Attend] | None]
@@ -42,6 +45,11 @@ class Backbone:
         model.get_input_embeddings().register_forward_hook(self._embed_end_row)
         if plan.packed:
             model.set_attn_implementation(IMPLEMENTATION)
+            fuse_modules(model)
+
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self.residency.follow(plan)
 
     def new_role(self, lora: Lora, generator: torch.Generator) -> Role:
         """An adapter that changes nothing yet, on every linear map of every layer."""
@@ -119,8 +127,6 @@ class Backbone:
                 linear
             )
             layer.set_submodule(name, projection)
-        if self.plan.packed:
-            fuse_modules(layer)
         layer.forward = partial(self._run_layer, self.layer_count, layer.forward, projections)
         self.projections |= projections
         self.layer_count += 1
@@ -136,10 +142,12 @@ class Backbone:
             for name, projection in projections.items():
                 projection.update, projection.scale = role.updates[name], role.scale
                 projection.decoding = isinstance(kwargs.get("attend"), Decode)
+                projection.streamed_to = self.device if self.residency.streamed(index) else None
             return forward(*args, **kwargs)
 
         if torch.is_grad_enabled() and index < self.plan.recomputed_layers:
-            return checkpoint(run_as_role, *args, use_reentrant=False, preserve_rng_state=False)
+            with saving_on_host(self.device) if self.plan.activations_on_host else nullcontext():
+                return checkpoint(run_as_role, *args, use_reentrant=False, preserve_rng_state=False)
         return run_as_role(*args)
 
     def _embed_end_row(self, embedding: nn.Module, args: tuple[Tensor], embedded: Tensor) -> Tensor:
@@ -147,4 +155,4 @@ class Backbone:
         if end_row is None or not self.model.config.tie_word_embeddings:
             return embedded
         row = end_row.weight.to(embedded.dtype) * getattr(embedding, "embed_scale", 1)
-        return torch.where(args[0][..., None] == end_row.token, row.to(embedded.dtype), embedded)
+        return torch.where(args[0].to(embedded.device)[..., None] == end_row.token, row.to(embedded.dtype), embedded)

@@ -14,12 +14,16 @@ from onecard.pipeline.data.rows import Messages
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.device import Device
-from onecard.pipeline.memory.visitor import Visitor
+from onecard.pipeline.memory.moves import HostCopy, tensors_of
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return any(kind.endswith("ForSequenceClassification") for kind in config.architectures or [])
 
 
 def find_label(config: PreTrainedConfig, label: str | None) -> int:
     name = config.name_or_path
-    if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or []):
+    if not is_classifier(config):
         raise JobError(f"{name} is not a sequence classifier, so it has no trained head to give rewards.")
     labels = {text.casefold(): int(index) for index, text in (config.id2label or {}).items()}
     if label is None and config.num_labels == 1:
@@ -38,7 +42,8 @@ class VisitingClassifier:
         self._label, self._offset = label, offset
         self._own_pad = model.config.pad_token_id
         model.config.use_cache = False
-        self._visitor = Visitor(model, device)
+        self._home = HostCopy(tensors_of(model), device)
+        self._home.leave()
         self._limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 2**20)
         tokenizer.truncation_side = "left"  # The reply is what is judged, and it comes last.
 
@@ -47,7 +52,7 @@ class VisitingClassifier:
         """`texts` are the conversations as the policy saw them, for a classifier with no chat template of its own."""
         rows = [[self._encode(*both)] for both in zip(conversations, texts, strict=True)]
         scores = torch.empty(len(rows))
-        with self._visitor.visit():
+        with self._home.visiting():
             for indices in split(rows, tokens_per_pass, tokens_per_pass):
                 scores[indices] = self._score_pass([rows[index][0] for index in indices]).cpu()
         return scores + self._offset

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onecard.pipeline.data.packing import split
 from onecard.pipeline.data.tokens import Ids, Tokens
 from onecard.pipeline.model.anatomy import kv_heads
 from onecard.pipeline.model.attention import Decode, LayerCache, Packed, Prefill
@@ -42,6 +43,8 @@ class Engine:
 
     @torch.no_grad()
     def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor) -> list[Ids]:
+        # Uploads are counted as they are made, which a replay would not do.
+        record = run_eagerly if self._backbone.residency.streams else self._record
         # The cache is this rollout's alone: the next phase needs its bytes. A graph holds raw addresses, so it
         # lives no longer than the cache does, and every rollout records its own.
         slots = Slots(self._backbone, self._sampling, policy, len(prompts), max(map(len, prompts)))
@@ -59,7 +62,7 @@ class Engine:
                 if replay:
                     replay()
                 else:
-                    replay = self._record(partial(slots.step, self._decode))
+                    replay = record(partial(slots.step, self._decode))
             self._backbone.device.count("computed_tokens", self._stride * slots.count)
             for slot, reply in slots.finished_replies().items():
                 if slot in occupants:
@@ -108,8 +111,10 @@ class Slots:
 
     def fill(self, slots: list[int], prompts: list[Ids], noise: Tensor) -> None:
         put = self._backbone.device.indices
-        for indices, rows in self._backbone.passes([[Tokens.read_at_end(prompt)] for prompt in prompts]):
-            self._backbone.packed_states(self._policy, rows, partial(self._prefills, put([slots[i] for i in indices])))
+        rows, limit = list(map(Tokens.read_at_end, prompts)), self._backbone.plan.prefill_tokens
+        for indices in split([[row] for row in rows], limit, limit):
+            attends = partial(self._prefills, put([slots[index] for index in indices]))
+            self._backbone.packed_states(self._policy, [rows[index] for index in indices], attends)
         # The first step reads each prompt's last token again, so that all sampling happens in one place.
         chosen = put(slots)
         self._token[chosen, 0] = put([prompt[-1] for prompt in prompts])

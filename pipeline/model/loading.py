@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 import torch
-from bitsandbytes.nn.modules import Linear4bit
+from safetensors import SafetensorError, safe_open
 from transformers import (
     AutoConfig,
     AutoTokenizer,
-    BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -18,7 +18,6 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 from transformers.utils.hub import has_file
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.memory.device import Device
 
 WEIGHT_FILES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME
 
@@ -27,7 +26,7 @@ WEIGHT_FILES = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS
 def explained(location: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise JobError(f"Cannot load the model {location}: {str(error).strip().splitlines()[0]}") from error
 
 
@@ -49,6 +48,8 @@ def require_weights(location: str) -> None:
     """Without downloading them."""
     with explained(location):
         found = any(has_file(location, name) for name in WEIGHT_FILES)
+        for file in Path(location).glob("model*.safetensors"):
+            safe_open(file, "pt")  # Its header tells a file that was cut short.
     if not found:
         raise JobError(
             f"The model {location} has no weights that transformers reads: none of {', '.join(WEIGHT_FILES)}."
@@ -56,31 +57,14 @@ def require_weights(location: str) -> None:
 
 
 def load_stock(auto_class: Any, location: str, *, fresh: tuple[str, ...] = (), **options: Any) -> PreTrainedModel:
-    """Frozen, with dropout off. `fresh` names the weights that the checkpoint may lack."""
+    """On the host, mapped from its files, frozen and with dropout off. `fresh` names weights that it may lack."""
     with explained(location):
         model, found = auto_class.from_pretrained(
-            location, trust_remote_code=False, output_loading_info=True, **options
+            location, dtype="auto", trust_remote_code=False, output_loading_info=True, **options
         )
     if missing := sorted(set(found["missing_keys"]) - set(fresh)):
         raise JobError(f"The model {location} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    for module in model.modules():
-        if isinstance(module, Linear4bit):
-            # On such CPUs the layer would repack itself in its first rollout, and pass no gradient from then on.
-            module.support_avx512bf16_for_cpu = False
     return cast(PreTrainedModel, model.eval().requires_grad_(False))
-
-
-def placed_on(device: Device, *, quantized: bool) -> dict[str, Any]:
-    """Options for `load_stock` that put a model wholly on the device."""
-    options: dict[str, Any] = {"dtype": device.dtype, "device_map": {"": device.place}}
-    if quantized:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=device.dtype,
-        )
-    return options
 
 
 def skeleton(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:

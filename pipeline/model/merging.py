@@ -13,9 +13,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from onecard.pipeline.memory.forecast import SHARD_BYTES
 from onecard.pipeline.model.roles import Role
-
-SHARD_BYTES = 10**9
 
 
 def write_merged_weights(base: PreTrainedModel, role: Role, folder: Path) -> None:

@@ -29,7 +29,7 @@ class PaddedEngine:
     @torch.no_grad()
     def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor) -> list[Ids]:
         plan = self._backbone.plan
-        rows = max(1, min(plan.rollout_rows, plan.tokens_per_pass // max(map(len, prompts))))
+        rows = max(1, min(plan.rollout_rows, plan.prefill_tokens // max(map(len, prompts))))
         waves = (slice(start, start + rows) for start in range(0, len(prompts), rows))
         return [reply for wave in waves for reply in self._sample_wave(policy, prompts[wave], noise[wave])]
 

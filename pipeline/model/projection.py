@@ -13,6 +13,7 @@ from bitsandbytes.nn.modules import Linear4bit
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from onecard.pipeline.memory.device import Device
 from onecard.pipeline.model.roles import LowRank
 
 
@@ -22,6 +23,8 @@ class Projection(nn.Module):
     update: LowRank
     scale: float
     decoding: bool
+    streamed_to: Device | None
+    """Set if the frozen matrix waits on the host."""
 
     def __init__(self, frozen: nn.Linear | Conv1D) -> None:
         super().__init__()
@@ -41,7 +44,7 @@ class FusedProjection(Projection):
     decode_kernel: Callable[[Tensor, Any, LowRank, float], Tensor] | None = None
 
     def project(self, x: Tensor) -> Tensor:
-        if self.decoding:
+        if self.decoding and not self.streamed_to:
             kernel = self.decode_kernel
             return kernel(x, self.frozen, self.update, self.scale) if kernel else super().project(x)
         out: Tensor = _Update.apply(x, *self.update, self)  # type: ignore[no-untyped-call]
@@ -56,9 +59,10 @@ class FusedProjection(Projection):
     def matrix(self) -> Tensor:
         """[outputs, inputs]"""
         weight: Any = self.frozen.weight
+        stored = self.streamed_to.upload([weight.data])[0] if self.streamed_to else weight.data
         if isinstance(self.frozen, Linear4bit):
-            return dequantize_4bit(weight.data, weight.quant_state)
-        return weight.T if isinstance(self.frozen, Conv1D) else weight  # type: ignore[no-any-return]
+            return dequantize_4bit(stored, weight.quant_state)
+        return stored.T if isinstance(self.frozen, Conv1D) else stored
 
 
 class _Update(torch.autograd.Function):

@@ -7,14 +7,17 @@ import numpy as np
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.device import Device
-from onecard.pipeline.model.adapter_files import SCORE, WEIGHTS, read_config, read_offset
+from onecard.pipeline.model.adapter_files import OFFSET, SCORE, WEIGHTS, read_config, read_offset
 from onecard.pipeline.model.loading import load_stock, load_tokenizer
+from onecard.pipeline.model.placing import stream
 from onecard.pipeline.protocol import Record
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
@@ -42,37 +45,42 @@ class Probe(Record):
         return gap
 
 
-def with_adapter(folder: Path, base: str, placement: dict[str, Any]) -> PeftModel:
+def with_adapter(folder: Path, base: str) -> Any:
+    """Stock peft's model, on the host."""
     if read_config(folder, base).task_type == "SEQ_CLS":
-        options = {"num_labels": 1, "pad_token_id": load_tokenizer(str(folder)).pad_token_id, **placement}
+        options = {"num_labels": 1, "pad_token_id": load_tokenizer(str(folder)).pad_token_id}
         model = load_stock(AutoModelForSequenceClassification, base, fresh=(f"{SCORE}.weight",), **options)
     else:
-        model = load_stock(AutoModelForCausalLM, base, **placement)
-    return PeftModel.from_pretrained(model, folder)
+        model = load_stock(AutoModelForCausalLM, base)
+    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
 
 
 @torch.no_grad()
-def stock_logprobs(model: nn.Module, probe: Probe, device: Device) -> Tensor:
-    def logprobs(ids: Tensor) -> Tensor:
-        logits: Tensor = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-        return logits.float().log_softmax(-1).gather(1, ids[1:, None].to(logits.device))[:, 0]
+def stock_outputs(model: PreTrainedModel, probe: Probe, device: Device, *, quantized: bool) -> Tensor:
+    """What the probe holds, from a stock model on the host. One pass, with one part on the device at a time."""
+    stream(model, device, quantized=quantized)
+    rows = [device.indices(row) for row in probe.rows]
+    ids = pad_sequence(rows, batch_first=True, padding_value=max(0, model.config.pad_token_id or 0))
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    if logits.ndim == 2:
+        return logits[:, 0].float().cpu()  # type: ignore[no-any-return]
+    losses = (
+        cross_entropy(line[: len(row) - 1].float(), row[1:], reduction="none")
+        for line, row in zip(logits, rows, strict=True)
+    )
+    return -torch.cat(list(losses)).cpu()
 
-    return torch.cat([logprobs(device.indices(row)) for row in probe.rows])
 
-
-@torch.no_grad()
-def verify_adapter(folder: Path, base: str, placement: dict[str, Any], probe: Probe, device: Device) -> float:
+def verify_adapter(folder: Path, base: str, probe: Probe, device: Device, *, quantized: bool) -> float:
     """The mean gap between the reloaded adapter's outputs and the probe's."""
-    model = with_adapter(folder, base, placement)
+    model = with_adapter(folder, base)
     # A small update hides within the outputs' rounding, so the tensors themselves are compared too.
     loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
     for name, saved in load_file(folder / WEIGHTS).items():
-        if name not in loaded or not torch.allclose(loaded[name].float().cpu(), saved, rtol=2**-7, atol=1e-6):
+        if name not in loaded or not torch.allclose(loaded[name].float(), saved, rtol=2**-7, atol=1e-6):
             raise JobError(f"Stock peft did not load {name} from the saved adapter. It was not published.")
-    if model.active_peft_config.task_type == "SEQ_CLS":
-        scores = [model(input_ids=device.indices(row)[None], use_cache=False).logits[0] for row in probe.rows]
-        outputs = torch.cat(scores).float() + read_offset(folder)
-    else:
-        outputs = stock_logprobs(model, probe, device)
-    size = max(1.0, float(np.abs(probe.outputs).mean()) / 4)
-    return probe.verify(outputs, TOLERANCE[device.dtype] * size, "the adapter")
+    stock = model.get_base_model()
+    # peft rounds what it loads to the base's own type.
+    tolerance = max(TOLERANCE[device.dtype], TOLERANCE[stock.dtype]) * max(1.0, float(np.abs(probe.outputs).mean()) / 4)
+    outputs = stock_outputs(stock, probe, device, quantized=quantized)
+    return probe.verify(outputs + (read_offset(folder) if (folder / OFFSET).exists() else 0), tolerance, "the adapter")

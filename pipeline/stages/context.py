@@ -22,8 +22,10 @@ class Context:
     def device(self) -> Device:
         return Device(self.order.card, self.order.job.precision)
 
-    def folder_of(self, index: int) -> Path:
-        return self.folder.path.parent / self.order.job.stage_name(index)
+    def source(self, kinds: tuple[str, ...]) -> Path:
+        """The folder of the newest earlier stage of one of these kinds."""
+        job = self.order.job
+        return self.folder.path.parent / job.stage_name(job.source(kinds, before=self.order.index))
 
     def produce(self, name: str, make: Callable[[Path], Metrics]) -> Result:
         """`make` fills and verifies a draft folder, which only then gets its name."""

@@ -36,7 +36,7 @@ EVALUATION_STEP = 0
 class PpoStage(AdapterStage):
     def __init__(self, context: Context, stage: Ppo, prepared: Prepared) -> None:
         # A guest is loaded first, while it has the card to itself.
-        classifier = invite(context, stage, prepared.guest) if prepared.guest else None
+        classifier = invite(context, stage, guest) if (guest := prepared.planner.work.guest) else None
         super().__init__(context, prepared, stage.seed)
         self.stage, self.chat = stage, prepared.chat
         place, dtype = self.device.place, self.device.dtype
@@ -92,7 +92,9 @@ class PpoStage(AdapterStage):
     def roll_out(self, examples: Sequence[Example], step: int) -> list[Episode]:
         prompts = [example.rows[0].ids for example in examples]
         messages = [example.source.messages for example in examples if isinstance(example.source, Prompt)]
-        replies = self.engine.sample(self.policy, prompts, self.sampling.noise(self.stage.seed, step, len(prompts)))
+        noise = self.sampling.noise(self.stage.seed, step, len(prompts))
+        with self.backbone.residency.with_embeddings():
+            replies = self.engine.sample(self.policy, prompts, noise)
         return [Episode(*parts) for parts in zip(messages, prompts, replies, strict=True)]
 
     def score(self, episodes: Sequence[Episode]) -> Tensor:

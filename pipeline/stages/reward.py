@@ -41,14 +41,16 @@ class RewardStage(AdapterStage):
 
     def update(self, step: int) -> Progress:
         pairs = epoch_batch(self.prepared.train, self.stage.batch_size, self.stage.seed, step)
-        seen = []
-        for _, rows in self.backbone.passes([pair.rows for pair in pairs]):
-            scores = self.head(self.backbone.states(self.role, rows)).view(-1, 2)
-            self.optimiser.accumulate(preference_loss(*scores.T).sum() / len(pairs))
-            seen.append(scores.detach())
-        metrics = self._judge(torch.cat(seen)) | {"tokens": sum(len(row.ids) for pair in pairs for row in pair.rows)}
-        self.optimiser.step()
-        return Progress(metrics)
+        with self.device.phase("learn"):
+            passes = self.backbone.passes([pair.rows for pair in pairs])
+            metrics = self._judge(torch.cat([self._learn(rows, len(pairs)) for _, rows in passes]))
+            self.optimiser.step()
+        return Progress(metrics | {"tokens": sum(len(row.ids) for pair in pairs for row in pair.rows)})
+
+    def _learn(self, rows: list[Tokens], pairs_in_batch: int) -> Tensor:
+        scores = self.head(self.backbone.states(self.role, rows)).view(-1, 2)
+        self.optimiser.accumulate(preference_loss(*scores.T).sum() / pairs_in_batch)
+        return scores.detach()
 
     def evaluate(self) -> Metrics:
         if not (pairs := self.prepared.held_out):

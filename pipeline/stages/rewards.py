@@ -12,13 +12,14 @@ from transformers import AutoModelForSequenceClassification
 from onecard.pipeline.data.chat import Chat
 from onecard.pipeline.data.rows import Message, Messages
 from onecard.pipeline.data.tokens import Ids, Tokens
+from onecard.pipeline.memory.workload import Guest
 from onecard.pipeline.model.adapter_files import load_adapter, read_offset
 from onecard.pipeline.model.backbone import Backbone
-from onecard.pipeline.model.classifier import VisitingClassifier
-from onecard.pipeline.model.loading import load_stock, load_tokenizer, placed_on
+from onecard.pipeline.model.classifier import VisitingClassifier, find_label
+from onecard.pipeline.model.loading import load_stock, load_tokenizer
+from onecard.pipeline.model.placing import place_whole
 from onecard.pipeline.model.reloading import with_adapter
 from onecard.pipeline.model.roles import Head, Role
-from onecard.pipeline.preparation import Guest
 from onecard.pipeline.spec import Ppo
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.training import ADAPTER
@@ -64,22 +65,25 @@ class ClassifierScorer:
         conversations = [
             (*episode.messages, Message("assistant", self.chat.reply_text(episode.reply))) for episode in episodes
         ]
-        return self.classifier.score(conversations, texts, self.backbone.plan.tokens_per_pass)
+        with self.backbone.residency.making_room():
+            return self.classifier.score(conversations, texts, self.backbone.plan.tokens_per_pass)
 
 
 def own_reward(context: Context, base: str) -> tuple[Role, Head]:
-    saved = load_adapter(context.folder_of(context.order.source(("reward",))) / ADAPTER, base)
+    saved = load_adapter(context.source(("reward",)) / ADAPTER, base)
     assert saved.head is not None
     return saved.role, saved.head
 
 
 def invite(context: Context, stage: Ppo, guest: Guest) -> VisitingClassifier:
     """Loaded on the device, where it is quantised, and left waiting on the host."""
-    device = context.device
-    placement = placed_on(device, quantized=guest.quantized)
+    device, location = context.device, context.order.inputs.models[guest.name]
     if stage.reward:
-        model = load_stock(AutoModelForSequenceClassification, guest.location, **placement)
-        return VisitingClassifier(model, load_tokenizer(guest.location), device, label=guest.label)
-    folder = context.folder_of(context.order.source(("reward",))) / ADAPTER
-    adapted = with_adapter(folder, guest.location, placement)
-    return VisitingClassifier(adapted, load_tokenizer(str(folder)), device, offset=read_offset(folder))
+        model = load_stock(AutoModelForSequenceClassification, location)
+        tokenizer, label, offset = load_tokenizer(location), find_label(model.config, stage.reward.label), 0.0
+    else:
+        folder = context.source(("reward",)) / ADAPTER
+        model = with_adapter(folder, location).get_base_model()
+        tokenizer, label, offset = load_tokenizer(str(folder)), 0, read_offset(folder)
+    place_whole(model, device, quantized=guest.quantized)
+    return VisitingClassifier(model, tokenizer, device, label=label, offset=offset)

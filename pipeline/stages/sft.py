@@ -27,8 +27,9 @@ class SftStage(AdapterStage):
 
     def update(self, step: int) -> Progress:
         batch = epoch_batch(self.prepared.train, self.stage.batch_size, self.stage.seed, step)
-        loss = float(sum(self.optimiser.accumulate(share) for share in self.loss_by_pass(batch)))
-        self.optimiser.step()
+        with self.device.phase("learn"):
+            loss = float(sum(self.optimiser.accumulate(share) for share in self.loss_by_pass(batch)))
+            self.optimiser.step()
         return Progress({"loss": loss, "tokens": sum(len(row.ids) for example in batch for row in example.rows)})
 
     @torch.no_grad()

@@ -5,29 +5,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from onecard.pipeline.memory.footprint import PROBE_ROWS, PROBE_TOKENS
 from onecard.pipeline.model.adapter_files import load_adapter, save_adapter
 from onecard.pipeline.model.backbone import Backbone
-from onecard.pipeline.model.loading import load_stock, placed_on
+from onecard.pipeline.model.loading import load_stock
 from onecard.pipeline.model.reloading import Probe, verify_adapter
 from onecard.pipeline.model.roles import Role
-from onecard.pipeline.preparation import Prepared, prepare
+from onecard.pipeline.preparation import MOST_ROWS, Prepared, prepare
 from onecard.pipeline.protocol import Metrics, Noted, Result
 from onecard.pipeline.spec import POLICY_KINDS, Training
 from onecard.pipeline.stages.context import Context
+from onecard.pipeline.train.fitting import Fitting
 from onecard.pipeline.train.loop import Algorithm, Loop
 
 ADAPTER = "adapter"
 PROBE = "probe.json"
-PROBE_ROWS, PROBE_TOKENS = 4, 128
-
-
-def _placement(context: Context) -> dict[str, Any]:
-    return placed_on(context.device, quantized=context.order.job.quantization == "nf4")
 
 
 class AdapterStage(Algorithm):
@@ -35,8 +31,8 @@ class AdapterStage(Algorithm):
         super().__init__()
         self.context, self.prepared, self.device = context, prepared, context.device
         self.generator = torch.Generator().manual_seed(seed)
-        model = load_stock(AutoModelForCausalLM, prepared.base, **_placement(context))
-        self.backbone = Backbone(model, self.device, prepared.plan)
+        model, work = load_stock(AutoModelForCausalLM, prepared.base), prepared.planner.work
+        self.backbone = Backbone(model, self.device, prepared.plan, quantized=work.quantized, logits=work.needs_logits)
 
     @abstractmethod
     def export(self, folder: Path) -> Probe:
@@ -45,8 +41,8 @@ class AdapterStage(Algorithm):
     def received_policy(self) -> Role:
         """A copy to train of the newest policy, or a new one."""
         order = self.context.order
-        if (index := order.job.newest(POLICY_KINDS, before=order.index)) is not None:
-            policy = load_adapter(self.context.folder_of(index) / ADAPTER, self.prepared.base).role
+        if order.job.newest(POLICY_KINDS, before=order.index) is not None:
+            policy = load_adapter(self.context.source(POLICY_KINDS) / ADAPTER, self.prepared.base).role
         else:
             end_row = self.backbone.vocabulary.untrained_row(self.prepared.chat.end_token)
             policy = replace(self.backbone.new_role(order.job.lora, self.generator), end_row=end_row)
@@ -67,23 +63,24 @@ class AdapterStage(Algorithm):
 
 
 def train_adapter(context: Context, stage: Training, build: Callable[[Prepared], AdapterStage]) -> Result:
-    prepared = prepare(context.order, stage)
-    print(
-        f"{len(prepared.train):,} examples to train on, {len(prepared.held_out):,} held out. {prepared.plan}",
-        flush=True,
-    )
-    for note in prepared.notes:
+    prepared, device = prepare(context.order, stage), context.device
+    print(f"{len(prepared.train):,} examples to train on, {len(prepared.held_out):,} held out.", prepared.plan)
+    # Of a smaller dataset, the check at submission has said all this.
+    for note in prepared.notes if prepared.rows_read >= MOST_ROWS else ():
         context.folder.append_event(Noted(message=note))
 
+    def train(draft: Path) -> tuple[Metrics, Probe]:
+        fitting = Fitting(prepared.planner, prepared.plan, device, context.folder)
+        algorithm = fitting.attempt("Loading", lambda: build(replace(prepared, plan=fitting.plan)))
+        loop = Loop(algorithm, stage, fitting, context.folder, context.stop)
+        return loop.run(), loop.attempt("Saving", partial(algorithm.export, draft))
+
     def make(draft: Path) -> Metrics:
-        algorithm = build(prepared)
-        metrics = Loop(algorithm, stage, prepared.steps, prepared.planner, context.folder, context.stop).run()
-        probe = algorithm.export(draft)
+        metrics, probe = train(draft)
         context.folder.write(PROBE, probe)
-        del algorithm  # The stock model needs its memory.
-        context.device.release()
-        return metrics | {
-            "reload_gap": verify_adapter(draft, prepared.base, _placement(context), probe, context.device)
-        }
+        device.release()
+        with device.phase("check"):
+            gap = verify_adapter(draft, prepared.base, probe, device, quantized=prepared.planner.work.quantized)
+        return metrics | {"reload_gap": gap} | {key: n for key, n in device.take_counts().items() if "check" in key}
 
     return context.produce(ADAPTER, make)

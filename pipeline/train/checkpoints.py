@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from onecard.pipeline.memory.planner import Plan
-from onecard.pipeline.protocol import Card, Metrics, publish
+from onecard.pipeline.memory.plan import Plan
+from onecard.pipeline.protocol import Metrics, publish
 
 FILE = "checkpoint.pt"
 
@@ -21,14 +21,13 @@ class Checkpoint:
     optimiser: dict[str, Any]
     controls: dict[str, float]
     metrics: Metrics
-    # Rounding depends on these three.
-    card: Card
+    # Rounding depends on these two.
     plan: Plan
     threads: int
 
     def save(self, folder: Path) -> None:
         draft = folder / f"{FILE}.partial"
-        torch.save(vars(self) | {"version": 1, "card": self.card.model_dump(), "plan": asdict(self.plan)}, draft)
+        torch.save(vars(self) | {"version": 1, "plan": asdict(self.plan)}, draft)
         publish(draft, folder / FILE)
 
 
@@ -37,4 +36,4 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
         return None
     saved = torch.load(folder / FILE, weights_only=True)
     del saved["version"]
-    return Checkpoint(**saved | {"card": Card(**saved["card"]), "plan": Plan(**saved["plan"])})
+    return Checkpoint(**saved | {"plan": Plan(**saved["plan"])})

@@ -3,17 +3,19 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from threading import Event
+from typing import Any
 
 import torch
 
-from onecard.pipeline.errors import JobError
-from onecard.pipeline.memory.planner import Planner
 from onecard.pipeline.model.backbone import Backbone
-from onecard.pipeline.protocol import Checkpointed, Metrics, Noted, Sample, StageFolder, Started, Stepped
+from onecard.pipeline.protocol import Checkpointed, Metrics, Sample, StageFolder, Started, Stepped
 from onecard.pipeline.spec import Training
 from onecard.pipeline.train.checkpoints import Checkpoint, load_checkpoint
+from onecard.pipeline.train.fitting import Fitting, T
 from onecard.pipeline.train.optimiser import Optimiser
 
 CHECKPOINT_SECONDS = 300
@@ -51,15 +53,21 @@ class Algorithm(ABC):
 class Loop:
     algorithm: Algorithm
     stage: Training
-    steps: int
-    planner: Planner
+    fitting: Fitting
     folder: StageFolder
     stop: Event
+
+    @property
+    def steps(self) -> int:
+        return self.fitting.planner.work.steps
 
     def run(self) -> Metrics:
         """Train to the last step, from the checkpoint if there is one. Returns that step's metrics."""
         done, metrics = self._resume()
-        self.folder.append_event(Started(step=done, steps=self.steps))
+        self._follow_plan()
+        self.algorithm.backbone.device.take_counts()  # Loading is no part of a step.
+        planned = self.fitting.planner.seconds(self.fitting.plan)
+        self.folder.append_event(Started(step=done, steps=self.steps, planned_step_seconds=planned))
         saved_at = time.monotonic()
         for step in range(done + 1, self.steps + 1):
             metrics = self._step(step)
@@ -80,39 +88,34 @@ class Loop:
         algorithm, device = self.algorithm, self.algorithm.backbone.device
         algorithm.optimiser.schedule(step, self.steps)
         start = device.clock()
-        progress = self._update_within_memory(step)
+        # An update that ends with its only optimiser step has changed nothing when it fails, and needs no copy.
+        before = algorithm.optimiser.state() if algorithm.steps_twice else None
+        progress = self.attempt(f"Step {step}", partial(algorithm.update, step), before)
         metrics = {"seconds": device.clock() - start}
         metrics |= progress.metrics | algorithm.optimiser.metrics() | device.take_counts()
         if step == self.steps or (self.stage.eval_every and step % self.stage.eval_every == 0):
-            metrics |= {f"eval_{name}": value for name, value in algorithm.evaluate().items()}
+            metrics |= {f"eval_{name}": value for name, value in self.attempt("Evaluation", algorithm.evaluate).items()}
             device.take_counts()
         # JSON has no NaN. A step that gave one shows in `skipped_steps`.
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         self.folder.append_event(Stepped(step=step, metrics=metrics, samples=progress.samples))
         return metrics
 
-    def _update_within_memory(self, step: int) -> Progress:
-        algorithm, backbone = self.algorithm, self.algorithm.backbone
-        # An update that ends with its only optimiser step has changed nothing when it fails, and needs no copy.
-        before = algorithm.optimiser.state() if algorithm.steps_twice else None
-        while True:
-            try:
-                return algorithm.update(step)
-            except torch.OutOfMemoryError as error:
-                smaller = self.planner.shrink(backbone.plan)
-                if smaller is None:
-                    raise JobError(
-                        f"Step {step} ran out of memory, even with the smallest plan. Lower max_length, "
-                        "or check whether another program is using the card."
-                    ) from error
-            # Out here, the traceback no longer holds the failed attempt's tensors.
-            algorithm.optimiser.discard_gradients()
+    def attempt(self, what: str, work: Callable[[], T], before: dict[str, Any] | None = None) -> T:
+        """Work that is redone after running out of memory starts from the state that it first did."""
+
+        def start_over() -> None:
+            self.algorithm.optimiser.discard_gradients()
             if before:
-                algorithm.optimiser.restore(before)
-            backbone.plan = smaller
-            backbone.device.release()
-            message = f"Step {step} ran out of memory. Redoing it with {smaller}."
-            self.folder.append_event(Noted(level="warning", message=message))
+                self.algorithm.optimiser.restore(before)
+            self._follow_plan()
+
+        return self.fitting.attempt(what, work, start_over)
+
+    def _follow_plan(self) -> None:
+        self.algorithm.backbone.follow(self.fitting.plan)
+        if self.fitting.plan.moments_on_host:
+            self.algorithm.optimiser.keep_moments_on_host()
 
     def _save(self, step: int, metrics: Metrics) -> None:
         Checkpoint(
@@ -120,8 +123,7 @@ class Loop:
             optimiser=self.algorithm.optimiser.state(),
             controls=self.algorithm.controls,
             metrics=metrics,
-            card=self.planner.card,
-            plan=self.algorithm.backbone.plan,
+            plan=self.fitting.plan,
             threads=torch.get_num_threads(),
         ).save(self.folder.path)
         self.folder.append_event(Checkpointed(step=step))
@@ -132,7 +134,8 @@ class Loop:
             return 0, {}
         self.algorithm.optimiser.restore(saved.optimiser)
         self.algorithm.controls = saved.controls
-        if saved.card == self.planner.card:
-            self.algorithm.backbone.plan = saved.plan
+        # The same plan and threads give the same rounding. On a GPU nothing is exact, and more memory may be free now.
+        if not self.algorithm.backbone.device.is_gpu and self.fitting.planner.fits(saved.plan):
+            self.fitting.plan = saved.plan
             torch.set_num_threads(saved.threads)
         return saved.step, saved.metrics

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.device import Device
+from onecard.pipeline.memory.moves import HostCopy
 from onecard.pipeline.protocol import Metrics
 from onecard.pipeline.spec import Training
 
+MOMENTS = "exp_avg", "exp_avg_sq"
 WARM_UP_SHARE = 0.03
 FIRST_LOSS_SCALE = 2.0**12
 MOST_SKIPS_IN_A_ROW = 12
@@ -27,15 +30,22 @@ def learning_rate(peak: float, step: int, steps: int) -> float:
 class Optimiser:
     def __init__(self, weights: Sequence[Tensor], stage: Training, device: Device, *, eps: float = 1e-8) -> None:
         self.weights = list(weights)
-        self._stage = stage
+        self._stage, self._device = stage, device
+        self._moments: HostCopy | None = None
         self._adam = torch.optim.AdamW(self.weights, eps=eps, weight_decay=0.0, fused=True)
         self._scaler = torch.amp.GradScaler(device.place.type, FIRST_LOSS_SCALE, enabled=device.dtype == torch.float16)
         self.applied = self.skipped = self._skips_in_a_row = 0
         self._grad_norm = 0.0
         # Adam would allocate these in its first step, which running out of memory could then leave half done.
         for weight in self.weights:
-            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            moments = {name: torch.zeros_like(weight) for name in MOMENTS}
             self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
+
+    def keep_moments_on_host(self) -> None:
+        if self._moments is None:
+            moments = [self._adam.state[weight][name] for weight in self.weights for name in MOMENTS]
+            self._moments = HostCopy(moments, self._device)
+            self._moments.leave()
 
     def schedule(self, step: int, steps: int) -> None:
         self._adam.param_groups[0]["lr"] = learning_rate(self._stage.learning_rate, step, steps)
@@ -49,6 +59,10 @@ class Optimiser:
 
     def step(self) -> None:
         """Apply what has accumulated, unless it overflowed."""
+        with self._moments.visiting(changing=True) if self._moments else nullcontext():
+            self._step()
+
+    def _step(self) -> None:
         self._scaler.unscale_(self._adam)
         self._grad_norm = torch.nn.utils.clip_grad_norm_(self.weights, self._stage.max_grad_norm).item()
         if math.isfinite(self._grad_norm):

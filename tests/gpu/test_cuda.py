@@ -71,6 +71,24 @@ def test_the_engine_samples_what_stock_generation_does(job, card):
     assert replies[0] == replies[1]
 
 
+@pytest.mark.parametrize("quantization", ["nf4", "none"])
+def test_a_plan_that_keeps_everything_on_the_host_learns_the_same(job, card, tmp_path, quantization):
+    classifier = {"model": str(save_tiny_classifier(tmp_path / "judge")), "label": "POSITIVE"}
+    bench = job(ppo(reward=classifier), card=card, precision="fp32", quantization=quantization, template="chatml")
+    moves = dict.fromkeys(["backbone_leaves", "moments_on_host", "embeddings_on_host", "activations_on_host"], True)
+    weights, uploads = [], []
+    for plan in ({}, moves | {"streamed_layers": 1, "recomputed_layers": 2}):
+        stage = bench.stage(**plan)
+        if plan:
+            stage.optimiser.keep_moments_on_host()
+        for step in (1, 2, 3):
+            stage.update(step)
+        weights.append(torch.cat([tensor.flatten() for tensor in stage.optimiser.state()["tensors"] if tensor.ndim]))
+        uploads.append(stage.device.take_counts()["upload_bytes"])
+    assert relative_gap(*weights) < 1e-3
+    assert uploads[1] > 2 * uploads[0]
+
+
 @pytest.mark.parametrize("own_base", [True, False])
 def test_a_visitor_leaves_nothing_on_the_card(job, model, card, tmp_path, own_base):
     classifier = {"model": str(save_tiny_classifier(tmp_path / "judge")), "label": "POSITIVE"}

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from onecard.pipeline.data.tokens import Tokens
-from onecard.pipeline.model.anatomy import PACKABLE
+from onecard.pipeline.memory.activations import LAYOUTS
 from tests.tiny import FAMILIES
 from tests.workbench import MERGE, disturb, ppo, reward, sft
 
@@ -14,7 +14,7 @@ CAUSAL = sorted(FAMILIES.keys() - {"bert"})
 
 
 def test_every_architecture_that_is_packed_is_tested():
-    assert PACKABLE.issubset(CAUSAL)
+    assert LAYOUTS.keys() <= set(CAUSAL)
 
 
 @pytest.mark.parametrize("family", CAUSAL)
@@ -24,7 +24,7 @@ def test_the_whole_pipeline_runs_and_its_artifacts_reload(job, model, family):
     assert results[-1].metrics["drift"] < 1e-4
 
 
-@pytest.mark.parametrize("family", sorted(PACKABLE))
+@pytest.mark.parametrize("family", sorted(LAYOUTS))
 def test_a_row_gives_the_same_logprobs_alone_padded_or_packed(job, model, family):
     rng = np.random.default_rng(0)
     prefix = rng.integers(4, 260, 11)
@@ -39,7 +39,7 @@ def test_a_row_gives_the_same_logprobs_alone_padded_or_packed(job, model, family
         torch.testing.assert_close(logprobs, torch.cat(alone)[:, 0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", sorted(PACKABLE))
+@pytest.mark.parametrize("family", sorted(LAYOUTS))
 def test_the_engine_samples_what_stock_generation_does(job, model, family):
     bench = job(reward(steps=1), ppo(max_new_tokens=12), base=model(family))
     replies = []

@@ -14,7 +14,7 @@ from onecard.pipeline.model import merging
 from onecard.pipeline.model.adapter_files import WEIGHTS
 from onecard.pipeline.stages import merge
 from onecard.pipeline.stages.sft import SftStage
-from tests.tiny import save_tiny_model, tiny_tokenizer
+from tests.tiny import tiny_tokenizer
 from tests.workbench import MERGE, sft
 
 
@@ -57,13 +57,6 @@ def test_a_16_bit_base_published_as_bin_merges_into_16_bit_safetensors(job, mode
     folder = bench.folder / "2-merge/model"
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.float16}
     assert "quantization_config" not in json.loads((folder / "config.json").read_text())
-
-
-def test_a_merge_too_large_for_memory_is_checked_from_disk(job, tmp_path):
-    bench = job(sft(), MERGE, base=save_tiny_model(tmp_path / "base", num_hidden_layers=8), template="chatml")
-    bench.run(1)
-    bench.card = bench.card.model_copy(update={"budget_bytes": 1_200_000})
-    assert bench.run()[-1].metrics["reload_gap"] < 1e-4
 
 
 def test_an_adapter_that_was_saved_empty_is_not_published(job, monkeypatch):

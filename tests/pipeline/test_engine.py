@@ -51,7 +51,7 @@ def test_an_episode_does_not_depend_on_the_slots_or_on_its_neighbours(job):
         assert not set(reply[:-1]) & set(SAMPLING.stop_tokens)
         assert reply[-1] in SAMPLING.stop_tokens or len(reply) == 12
     assert replies(bench.stage(rollout_rows=1)) == expected
-    assert replies(bench.stage(rollout_rows=6, tokens_per_pass=20)) == expected
+    assert replies(bench.stage(rollout_rows=6, prefill_tokens=20)) == expected
     assert replies(bench.stage(rollout_rows=6), count=9) == expected[:9]
     assert replies(bench.stage(rollout_rows=6), step=2) != expected
 

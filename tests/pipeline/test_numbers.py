@@ -7,16 +7,19 @@ from bitsandbytes.nn import Linear4bit
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.stages.kinds import run
+from onecard.pipeline.train.fitting import Fitting
 from onecard.pipeline.train.loop import Loop, Stopped
 from tests.workbench import MERGE, conversations, disturb, gradient, ppo, relative_gap, reward, sft
 
-TIGHT = {"tokens_per_pass": 90, "recomputed_layers": 2, "logit_rows": 3, "rollout_rows": 3}
+TIGHT = {"tokens_per_pass": 90, "recomputed_layers": 2, "logit_rows": 3, "rollout_rows": 3, "prefill_tokens": 50}
+ON_HOST = {"moments_on_host": True, "embeddings_on_host": True, "activations_on_host": True, "streamed_layers": 1}
 BUSY_PPO = ppo(steps=4, ppo_epochs=2, minibatch_size=3, critic="adapter", adaptive_kl=True, kl_horizon=8)
 
 
 def loop(stage):
     prepared, context = stage.prepared, stage.context
-    return Loop(stage, stage.stage, prepared.steps, prepared.planner, context.folder, context.stop)
+    fitting = Fitting(prepared.planner, prepared.plan, stage.device, context.folder)
+    return Loop(stage, stage.stage, fitting, context.folder, context.stop)
 
 
 def weights(stage):
@@ -30,7 +33,7 @@ def weights(stage):
 )
 def test_any_plan_gives_the_same_gradient(job, stages):
     bench, gradients = job(*stages, template="chatml"), []
-    for plan in ({"packed": False}, {}, TIGHT, TIGHT | {"packed": False}):
+    for plan in ({"packed": False}, {}, TIGHT, TIGHT | ON_HOST, TIGHT | {"packed": False}):
         stage = bench.stage(**plan)
         disturb(stage.policy if hasattr(stage, "policy") else stage.role)
         gradients.append(gradient(stage, lambda stage=stage: stage.update(1)))

@@ -99,17 +99,20 @@ def test_a_whole_update_against_one_worked_out_with_stock_models(job, model, tmp
     reference = AutoModelForCausalLM.from_pretrained(model())
     policy = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model()), tmp_path, is_trainable=True)
 
-    logprobs, values, advantages = [], [], []
+    logprobs, values, rewards = [], [], []
     for episode, score in zip(episodes, scores, strict=True):
         logprobs.append(stock_logprobs(policy, episode, 0.8))
         hidden = policy.base_model.model.model(torch.tensor(episode.actions.ids[None])).last_hidden_state
         values.append(hidden[0, len(episode.prompt) - 1 : -1] @ stage.value_head.weight[0] + stage.value_head.offset)
-        rewards = (-0.05 * (logprobs[-1] - stock_logprobs(reference, episode, 0.8))).tolist()
-        rewards[-1] += score.item()
-        value = [*values[-1].tolist(), 0]
-        errors = [gain + value[t + 1] - value[t] for t, gain in enumerate(rewards)]
+        rewards.append((-0.05 * (logprobs[-1] - stock_logprobs(reference, episode, 0.8))).tolist())
+        rewards[-1][-1] += score.item()
+    logprob, value, advantages = torch.cat(logprobs), torch.cat(values), []
+    lag = np.mean([sum(gains[t:]) for gains in rewards for t in range(len(gains))]) - value.mean().item()
+    for gains, guesses in zip(rewards, values, strict=True):
+        levelled = [*(guesses + lag).tolist(), 0]
+        errors = [gain + levelled[t + 1] - levelled[t] for t, gain in enumerate(gains)]
         advantages += [sum(0.95**k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
-    logprob, value, advantage = torch.cat(logprobs), torch.cat(values), torch.tensor(advantages)
+    advantage = torch.tensor(advantages)
     whitened = (advantage - advantage.mean()) / advantage.std(correction=0)
     loss = -(logprob * whitened).mean() + 0.1 * 0.5 * (value - (advantage + value.detach())).square().mean()
     stock = dict(policy.named_parameters())
@@ -120,6 +123,13 @@ def test_a_whole_update_against_one_worked_out_with_stock_models(job, model, tmp
     torch.testing.assert_close(experience.of([0, 1, 2], "cpu")[2], whitened, atol=1e-4, rtol=0)
     ours = gradient(stage, lambda: (stage.accumulate(experience, [0, 1, 2]), stage.optimiser.step()))
     assert relative_gap(ours, torch.cat([part.flatten() for part in expected])) < 1e-4
+
+
+def test_a_score_that_every_reply_gets_does_not_favour_short_ones(job):
+    stage = job(reward(), ppo()).stage()
+    episodes, scores = uneven_episodes(stage), torch.tensor([1.0, -2.0, 0.5])
+    plain, raised = (stage.estimate_advantages(episodes, scores + bonus, 0.05).of([0, 1, 2], "cpu") for bonus in (0, 9))
+    torch.testing.assert_close(raised[2], plain[2])
 
 
 def test_a_critic_adapter_starts_from_the_reward_model_and_leaves_it_alone(job):

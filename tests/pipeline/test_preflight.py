@@ -4,9 +4,8 @@ import shutil
 
 import pytest
 
-from onecard.pipeline import preflight
+from onecard.pipeline import preparation
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.protocol import Card
 from onecard.pipeline.spec import parse_job
 from tests.tiny import save_tiny_classifier, save_tiny_model
 from tests.workbench import MERGE, conversations, ppo, prompts, reward, sft
@@ -72,9 +71,11 @@ def test_weights_are_never_left_random(job, model, tmp_path):
         job(sft(), base=deeper).run()
 
 
-def test_a_job_too_large_for_the_budget(job):
-    with pytest.raises(JobError, match=r"Stage 1 \(sft\): it needs .* GiB"):
-        job(sft(), card=Card(device="cpu", name="CPU", budget_bytes=2**20))
+def test_a_weights_file_that_was_cut_short(job, tmp_path):
+    weights = save_tiny_model(tmp_path / "base") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(JobError, match="Cannot load the model"):
+        job(sft(), base=weights.parent)
 
 
 def test_steps_follow_from_the_data(job):
@@ -83,7 +84,7 @@ def test_steps_follow_from_the_data(job):
 
 
 def test_a_large_dataset_is_judged_by_its_start_but_trained_on_whole(job, monkeypatch):
-    monkeypatch.setattr(preflight, "MOST_ROWS", 5)
+    monkeypatch.setattr(preparation, "MOST_ROWS", 5)
     bench = job(sft(steps=None, data=conversations(18)))
     bench.run()
     assert (bench.report.steps, bench.events(0, "started")[0].steps) == ([0], 3)

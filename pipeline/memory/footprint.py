@@ -1,0 +1,242 @@
+"""How many bytes a plan takes, phase by phase and item by item."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from onecard.pipeline.memory.activations import Activations
+from onecard.pipeline.memory.facts import NF4_BYTES, Shape
+from onecard.pipeline.memory.plan import Plan
+from onecard.pipeline.memory.workload import Workload
+from onecard.pipeline.protocol import Card
+
+MIB, GIB = 2**20, 2**30
+CUDA_CONTEXT = 900 * MIB
+"""What the driver and its libraries take, which torch's own cap does not count."""
+CUDA_WORKSPACES = 128 * MIB
+PROCESS = {"cuda": 2 * GIB, "cpu": 600 * MIB}
+"""Host memory of Python, torch and their libraries."""
+ROUNDING = 0.03
+"""What the allocator holds beyond the live tensors, as a share of them."""
+PROBE_ROWS, PROBE_TOKENS = 4, 128
+"""The rows on which a reloaded artifact is compared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Bytes on the device at one phase's peak."""
+
+    weights: int = 0
+    adapters: int = 0
+    optimiser: int = 0
+    """Gradients and Adam's moments."""
+    kv_cache: int = 0
+    activations: int = 0
+    logits: int = 0
+    context: int = 0
+    """The CUDA context, its workspaces and the allocator's rounding; on a CPU, the process."""
+
+    @property
+    def total(self) -> int:
+        return sum(vars(self).values())
+
+    def with_context(self, card: Card) -> "Usage":
+        fixed = CUDA_CONTEXT + CUDA_WORKSPACES if card.device == "cuda" else PROCESS["cpu"]
+        return replace(self, context=fixed + int(self.total * ROUNDING))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    work: Workload
+    plan: Plan
+    card: Card
+
+    @cached_property
+    def phases(self) -> dict[str, Usage]:
+        phases = {
+            "learn": self.learn(),
+            "step": self.step(),
+            "check": checking(self.work.shape, self.work.number_bytes, self.work.adapter_parameters, self.card),
+        }
+        if self.work.episodes:
+            return {"rollout": self.rollout(), "score": self.score(), "estimate": self.estimate()} | phases
+        return phases
+
+    @property
+    def peak(self) -> int:
+        return max(usage.total for usage in self.phases.values())
+
+    def rollout(self) -> Usage:
+        work, plan, size = self.work, self.plan, self.work.number_bytes
+        per_token = work.shape.layers * 2 * work.shape.kv_heads * work.shape.head_width * size
+        prefill = self._activations(plan.prefill_tokens, plan.prefill_tokens)
+        return self._beside_resident(
+            # A graph cannot look tokens up on the host.
+            weights=self._embedding_bytes * plan.embeddings_on_host,
+            adapters=work.adapter_parameters * size,
+            # Stock generation copies its cache as it grows, and may expand it to every head.
+            kv_cache=plan.rollout_rows * work.lengths.longest_row * per_token * (1 if plan.packed else 2),
+            activations=prefill.forward,
+            logits=0 if self._graph_bytes else self._sampling_bytes,
+        )
+
+    def score(self) -> Usage:
+        work, guest = self.work, self.work.guest
+        if guest is None:
+            return self._beside_resident(activations=self._pass.forward)
+        tokens, size = self.plan.tokens_per_pass, work.number_bytes
+        visiting = Activations(guest.shape, size, tokens, tokens, work.lengths.longest_row, guest.shape.packable)
+        weights = self._guest_bytes + max(0, _unpacked(guest.shape, size) * guest.quantized - self._unpacked_bytes)
+        # Its stock modules keep more temporaries than the backbone's fused ones.
+        activations = visiting.forward + 2 * visiting.stream
+        return self._beside_resident(
+            weights=weights - self._backbone_bytes * self.plan.backbone_leaves, activations=activations
+        )
+
+    def estimate(self) -> Usage:
+        reading = self._beside_resident(
+            activations=self._read_bytes(self.work.number_bytes + 4), logits=self._logit_bytes(2)
+        )
+        return _larger(self._beside_resident(activations=self._pass.forward), reading)
+
+    def learn(self) -> Usage:
+        work, plan, layer = self.work, self.plan, self._pass
+        inputs = 0 if plan.activations_on_host else plan.recomputed_layers * layer.stream
+        # Each kept layer also holds its adapters in the matmuls' type, and what they made of each token.
+        low_rank = work.rank * work.number_bytes * (work.shape.layer_width + len(work.shape.projections) * layer.tokens)
+        kept_layers = work.shape.layers - plan.recomputed_layers
+        held = inputs + kept_layers * (layer.kept + low_rank) + layer.stream + layer.positions
+        # The states that are read, their Jacobian, and fp32 copies for a head or for the way back.
+        reading = self._read_bytes(2 * work.number_bytes + 8 if work.episodes else 2 * work.number_bytes + 2)
+        at_output = self._beside_resident(
+            optimiser=self._gradient_bytes, activations=held + reading, logits=self._logit_bytes(3)
+        )
+        in_layer = held + layer.backward + (0 if kept_layers else layer.kept + low_rank)
+        in_layer += self._read_bytes(work.number_bytes) * bool(work.episodes)
+        return _larger(at_output, self._beside_resident(optimiser=self._gradient_bytes, activations=in_layer))
+
+    def step(self) -> Usage:
+        return self._beside_resident(optimiser=self._gradient_bytes * (3 if self.plan.moments_on_host else 1))
+
+    @property
+    def host_bytes(self) -> int:
+        """Beside a GPU. Weights that are only mapped from their files are not counted: the system can drop them."""
+        work, plan = self.work, self.plan
+        examples = work.lengths.examples * int(1000 + 20 * work.rows_per_example * work.lengths.mean_example)
+        # Pinned blocks are rounded up to a power of two, unless they are packed into slabs as weights are.
+        activations = 2 * plan.recomputed_layers * self._pass.stream * plan.activations_on_host
+        waiting = (
+            self._guest_bytes
+            + self._backbone_bytes * plan.backbone_leaves
+            + 2 * self._gradient_bytes * plan.moments_on_host
+            + self._embedding_bytes * plan.embeddings_on_host
+            + self._streamed_bytes
+        )
+        checkpoint = 3 * self._gradient_bytes
+        return PROCESS[self.card.device] + examples + activations + int(1.1 * waiting) + checkpoint
+
+    def _beside_resident(self, **extra: int) -> Usage:
+        return Usage(**{item: size + extra.get(item, 0) for item, size in vars(self._resident).items()}).with_context(
+            self.card
+        )
+
+    @cached_property
+    def _resident(self) -> Usage:
+        work = self.work
+        return Usage(
+            weights=self._backbone_bytes + self._unpacked_bytes,
+            adapters=self._gradient_bytes + work.frozen_roles * work.adapter_parameters * work.number_bytes,
+            optimiser=0 if self.plan.moments_on_host else 2 * self._gradient_bytes,
+            logits=self._graph_bytes,
+        )
+
+    @cached_property
+    def _backbone_bytes(self) -> int:
+        work = self.work
+        absent = self._embedding_bytes * self.plan.embeddings_on_host + self._streamed_bytes
+        absent += 0 if work.needs_logits else work.shape.output_parameters * work.number_bytes
+        return work.shape.weight_bytes(work.number_bytes, quantized=work.quantized) - absent
+
+    @property
+    def _unpacked_bytes(self) -> int:
+        work = self.work
+        arriving = work.shape.largest_matrix * self._weight_size * bool(self.plan.streamed_layers)
+        return _unpacked(work.shape, work.number_bytes) * work.quantized + int(arriving)
+
+    @property
+    def _weight_size(self) -> float:
+        return NF4_BYTES if self.work.quantized else self.work.number_bytes
+
+    @property
+    def _streamed_bytes(self) -> int:
+        return int(self.plan.streamed_layers * self.work.shape.layer_parameters * self._weight_size)
+
+    @property
+    def _embedding_bytes(self) -> int:
+        return self.work.shape.embedding_parameters * self.work.number_bytes
+
+    @property
+    def _guest_bytes(self) -> int:
+        if (guest := self.work.guest) is None:
+            return 0
+        size = self.work.number_bytes
+        adapter = 0 if self.work.stage.reward else 4 * guest.shape.layers * guest.shape.layer_width * self.work.rank  # type: ignore[attr-defined]
+        return (
+            guest.shape.weight_bytes(size, quantized=guest.quantized) - guest.shape.output_parameters * size + adapter
+        )
+
+    @property
+    def _gradient_bytes(self) -> int:
+        return 4 * self.work.adapter_parameters * self.work.trained_roles
+
+    @property
+    def _sampling_bytes(self) -> int:
+        return 3 * 4 * self.plan.rollout_rows * self.work.shape.vocabulary
+
+    @property
+    def _graph_bytes(self) -> int:
+        """A graph's scratch space is set aside for as long as the stage runs."""
+        if self.card.device != "cuda" or not self.plan.packed or not self.work.episodes or self.plan.streamed_layers:
+            return 0
+        return max(self._sampling_bytes, self._unpacked_bytes) + 32 * MIB
+
+    @cached_property
+    def _pass(self) -> Activations:
+        return self._activations(self.plan.tokens_per_pass, self.plan.cells_per_pass)
+
+    def _activations(self, tokens: int, cells: int) -> Activations:
+        work = self.work
+        return Activations(work.shape, work.number_bytes, tokens, cells, work.lengths.longest_row, self.plan.packed)
+
+    @property
+    def _read_positions(self) -> int:
+        return min(self.plan.cells_per_pass, self.work.lengths.most_read * self.work.stage.batch_size)
+
+    def _read_bytes(self, each: int) -> int:
+        return self._read_positions * self.work.shape.hidden * each
+
+    def _logit_bytes(self, fp32_copies: int) -> int:
+        rows = min(self.plan.logit_rows, self._read_positions) * self.work.needs_logits
+        return rows * self.work.shape.vocabulary * 4 * fp32_copies
+
+
+def checking(shape: Shape, number_bytes: int, adapter_parameters: int, card: Card) -> Usage:
+    """The comparison of a reloaded artifact, whose parts visit the device one at a time."""
+    tokens = PROBE_ROWS * PROBE_TOKENS
+    layer = shape.layer_parameters * number_bytes + 2 * _unpacked(shape, number_bytes)
+    # peft copies the embeddings in order to put a trained row in.
+    weights = max(layer, 2 * shape.embedding_parameters * number_bytes)
+    return Usage(
+        weights=weights if card.device == "cuda" else shape.parameters * shape.stored_bytes + weights,
+        adapters=4 * adapter_parameters,
+        activations=Activations(shape, number_bytes, tokens, tokens, PROBE_TOKENS, packed=False).forward,
+        logits=shape.vocabulary * (tokens * number_bytes + 2 * 4 * PROBE_TOKENS),
+    ).with_context(card)
+
+
+def _unpacked(shape: Shape, number_bytes: int) -> int:
+    """The largest 4-bit matrix, and its scales, written out for a matmul."""
+    return int(shape.largest_matrix * (number_bytes + 8 / 64))
+
+
+def _larger(first: Usage, second: Usage) -> Usage:
+    return first if first.total > second.total else second

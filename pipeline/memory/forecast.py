@@ -1,0 +1,184 @@
+"""A whole job's memory, disk and time, before it runs; and if it does not fit, changes that would."""
+
+from collections.abc import Iterator, Mapping
+
+from onecard.pipeline.memory.facts import Facts, Shape
+from onecard.pipeline.memory.footprint import GIB, PROCESS, Usage, checking
+from onecard.pipeline.memory.plan import Plan
+from onecard.pipeline.memory.planner import Planner, settle
+from onecard.pipeline.memory.workload import max_length, workload_of
+from onecard.pipeline.protocol import Card, Record
+from onecard.pipeline.spec import Job, Ppo, Training
+
+SHARD_BYTES = 10**9
+"""Of a merged model, how much is in memory at one time."""
+DISK_SPEED = 5e8
+START_SECONDS = 10
+
+
+class StageForecast(Record):
+    name: str
+    kind: str
+    fits: bool
+    peak_bytes: int
+    """On the device, with the context. For a stage that does not fit, the least that it could do with."""
+    phases: dict[str, Usage]
+    plan: Plan | None
+    host_bytes: int
+    disk_bytes: int
+    steps: int
+    seconds: float
+    measured_lengths: bool
+    """False if every row was taken to have `max_length` tokens."""
+    problem: str | None
+
+
+class Forecast(Record):
+    fits: bool
+    budget_bytes: int
+    precision: str
+    quantization: str
+    stages: list[StageForecast]
+    host_bytes: int
+    disk_bytes: int
+    seconds: float
+    changes: list[str]
+    """Each one alone makes the whole job fit."""
+    problem: str | None
+    """Why it does not fit, and the changes, in words."""
+
+
+def forecast(job: Job, facts: Facts, card: Card, pace: Mapping[str, float] | None = None) -> Forecast:
+    """`pace` is, by stage kind, this card's measured seconds over the planner's own guess."""
+    job = settle(job, facts, card)
+    stages = [_stage(job, index, facts, card, pace or {}) for index in range(len(job.stages))]
+    problems = [f"Stage {stage.name} does not fit: {stage.problem}" for stage in stages if stage.problem]
+    changes = list(_changes_that_fit(job, facts, card)) if problems else []
+    remedy = f"It fits with {', or with '.join(changes)}." if changes else "It needs a smaller model, or more memory."
+    return Forecast(
+        fits=not problems,
+        budget_bytes=card.budget_bytes,
+        precision=job.precision,
+        quantization=job.quantization,
+        stages=stages,
+        host_bytes=max(stage.host_bytes for stage in stages),
+        disk_bytes=sum(stage.disk_bytes for stage in stages),
+        seconds=sum(stage.seconds for stage in stages),
+        changes=changes,
+        problem="\n".join([*problems, remedy]) if problems else None,
+    )
+
+
+def least_card(job: Job, index: int, facts: Facts, card: Card) -> tuple[int, int]:
+    """The device and host bytes of a settled job's stage under its smallest plan, with the card's `host_bytes`."""
+    if not isinstance(job.stages[index], Training):
+        merge = _merge(job, index, facts.shapes[job.model], card)
+        return merge.peak_bytes, merge.host_bytes
+    planner = Planner(workload_of(job, index, facts), card)
+    footprint = planner.footprint(planner.smallest())
+    return footprint.peak, footprint.host_bytes
+
+
+def _stage(job: Job, index: int, facts: Facts, card: Card, pace: Mapping[str, float]) -> StageForecast:
+    stage = job.stages[index]
+    if not isinstance(stage, Training):
+        return _merge(job, index, facts.shapes[job.model], card)
+    work = workload_of(job, index, facts)
+    planner = Planner(work, card)
+    fastest = planner.fastest()
+    plan = fastest or planner.smallest()
+    footprint = planner.footprint(plan)
+    return StageForecast(
+        name=job.stage_name(index),
+        kind=stage.kind,
+        fits=fastest is not None,
+        peak_bytes=footprint.peak,
+        phases=footprint.phases,
+        plan=plan,
+        host_bytes=footprint.host_bytes if card.device == "cuda" else footprint.peak,
+        # The adapter, and a checkpoint beside the one that replaces it.
+        disk_bytes=4 * work.adapter_parameters * (1 + 2 * 3 * work.trained_roles),
+        steps=work.steps,
+        seconds=_file_seconds(work.shape, 2) + work.steps * planner.seconds(plan) * pace.get(stage.kind, 1),
+        measured_lengths=index in facts.lengths,
+        problem=None if fastest else planner.shortfall(),
+    )
+
+
+def _merge(job: Job, index: int, shape: Shape, card: Card) -> StageForecast:
+    adapter, size = shape.layers * shape.layer_width * job.lora.rank, shape.parameters * shape.stored_bytes
+    usage = checking(shape, 4 if job.precision == "fp32" else 2, adapter, card)
+    host = PROCESS[card.device] + 2 * min(size, SHARD_BYTES) + 8 * shape.largest_matrix + 8 * adapter
+    problem = None
+    if usage.total > card.budget_bytes:
+        problem = f"it needs {usage.total / GIB:.1f} GiB, and the budget is {card.budget_bytes / GIB:.1f} GiB."
+    elif card.device == "cuda" and card.host_bytes is not None and host > card.host_bytes:
+        problem = f"it needs {host / GIB:.1f} GiB of host memory, and {card.host_bytes / GIB:.1f} GiB is available."
+    return StageForecast(
+        name=job.stage_name(index),
+        kind="merge",
+        fits=problem is None,
+        peak_bytes=usage.total,
+        phases={"check": usage},
+        plan=None,
+        host_bytes=host,
+        disk_bytes=size,
+        steps=0,
+        seconds=_file_seconds(shape, 5),
+        measured_lengths=True,
+        problem=problem,
+    )
+
+
+def _file_seconds(shape: Shape, times: int) -> float:
+    """To start, and to read or write the whole model this many times."""
+    return START_SECONDS + times * shape.parameters * shape.stored_bytes / DISK_SPEED
+
+
+def _fits(job: Job, facts: Facts, card: Card) -> bool:
+    needs = [least_card(job, index, facts, card) for index in range(len(job.stages))]
+    host_limit = card.host_bytes if card.device == "cuda" else None
+    return all(device <= card.budget_bytes and (host_limit is None or host <= host_limit) for device, host in needs)
+
+
+def _changes_that_fit(job: Job, facts: Facts, card: Card) -> Iterator[str]:
+    """Of each kind of change, the mildest that is enough."""
+    for kind in (_quantized(job), _narrower(job), _shorter(job, facts), _one_role(job), _lower_rank(job)):
+        yield from next(([words] for words, changed in kind if _fits(changed, facts, card)), [])
+
+
+Changes = Iterator[tuple[str, Job]]
+
+
+def _quantized(job: Job) -> Changes:
+    if job.quantization == "none":
+        yield "quantization nf4", job.model_copy(update={"quantization": "nf4"})
+
+
+def _narrower(job: Job) -> Changes:
+    if job.precision == "fp32":
+        yield "precision fp16", job.model_copy(update={"precision": "fp16"})
+
+
+def _shorter(job: Job, facts: Facts) -> Changes:
+    training = {index: stage for index, stage in enumerate(job.stages) if isinstance(stage, Training)}
+    now = {index: max_length(stage, workload_of(job, index, facts).shape) for index, stage in training.items()}
+    shortest = max([64, *(2 * stage.max_new_tokens for stage in training.values() if isinstance(stage, Ppo))])
+    length = 2 ** (max(now.values()) - 1).bit_length()
+    while (length := length // 2) >= shortest:
+        stages = [
+            stage.model_copy(update={"max_length": min(length, now[index])}) if index in now else stage
+            for index, stage in enumerate(job.stages)
+        ]
+        yield f"max_length {length}", job.model_copy(update={"stages": stages})
+
+
+def _one_role(job: Job) -> Changes:
+    stages = [stage.model_copy(update={"critic": "head"}) if isinstance(stage, Ppo) else stage for stage in job.stages]
+    yield "critic head", job.model_copy(update={"stages": stages})
+
+
+def _lower_rank(job: Job) -> Changes:
+    rank = job.lora.rank
+    while (rank := rank // 2) >= 4:
+        yield f"lora rank {rank}", job.model_copy(update={"lora": job.lora.model_copy(update={"rank": rank})})

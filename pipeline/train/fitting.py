@@ -1,0 +1,49 @@
+"""A stage's current plan, and what happens when memory runs out all the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.device import Device
+from onecard.pipeline.memory.footprint import GIB
+from onecard.pipeline.memory.plan import Plan
+from onecard.pipeline.memory.planner import Planner
+from onecard.pipeline.protocol import Noted, StageFolder
+
+T = TypeVar("T")
+
+
+@dataclass
+class Fitting:
+    planner: Planner
+    plan: Plan
+    device: Device
+    folder: StageFolder
+
+    def __post_init__(self) -> None:
+        # A stage holds what it said that it would, and leaves the rest of the budget to others.
+        self.device.cap(self.planner.footprint(self.plan).peak)
+
+    def attempt(self, what: str, work: Callable[[], T], start_over: Callable[[], None] = lambda: None) -> T:
+        """Does the work, under ever smaller plans if it must."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                print(error)
+            # Out here, the traceback no longer holds the failed attempt's tensors.
+            if (smaller := self.planner.shrink(self.plan)) is None:
+                raise JobError(
+                    f"{what} ran out of memory, even with the smallest plan. Lower max_length, "
+                    "or check whether another program is using the card, and resume the job."
+                )
+            self.plan = smaller
+            self.device.release()
+            self.device.cap(self.planner.card.budget_bytes)
+            start_over()
+            size = self.planner.footprint(smaller).peak / GIB
+            message = f"{what} ran out of memory, and starts again under a smaller plan, of {size:.1f} GiB."
+            self.folder.append_event(Noted(level="warning", message=message))

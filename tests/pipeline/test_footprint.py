@@ -1,0 +1,68 @@
+"""The planner's arithmetic against the live tensors of real models."""
+
+import random
+from contextlib import contextmanager
+
+import pytest
+
+from onecard.pipeline.memory.moves import tensors_of
+from onecard.pipeline.memory.activations import LAYOUTS
+from tests.live_bytes import LiveBytes
+from tests.workbench import ppo, reward, sft
+
+
+def text(rng, length):
+    return "".join(rng.choices("abcdefghijklmnop", k=length))
+
+
+def stages(kind):
+    """Rows of one length, which fill their passes: a prediction is for the worst pass that the plan allows."""
+    rng = random.Random(0)
+    talks = [{"prompt": text(rng, 1), "completion": text(rng, 118)} for _ in range(8)]
+    pairs = [{"prompt": text(rng, 60), "chosen": text(rng, 58), "rejected": text(rng, 58)} for _ in range(8)]
+    prompts = [{"prompt": text(rng, 100)} for _ in range(8)]
+    rewarding = reward(data=pairs, batch_size=8, steps=1, eval_data=[pairs[0] | {"chosen": "a"}])
+    return {
+        "sft": [sft(data=talks, batch_size=8)],
+        "reward": [rewarding],
+        "ppo": [rewarding, ppo(data=prompts, batch_size=8, max_new_tokens=12)],
+        "critic": [rewarding, ppo(data=prompts, batch_size=8, max_new_tokens=12, critic="adapter")],
+    }[kind]
+
+
+def measured_over_predicted(stage):
+    """For each phase, with the context left out."""
+    held = [*stage.optimiser._tensors(), *tensors_of(stage.backbone.model)]
+    if hasattr(stage, "reference"):
+        held += [*stage.reference.tensors(), *stage.scorer.role.tensors()]
+    live, peaks, phase = LiveBytes(held), {}, stage.device.phase
+
+    @contextmanager
+    def watched(name):
+        live.take_peak()
+        with phase(name):
+            yield
+        peaks[name] = live.take_peak()
+
+    stage.device.phase = watched
+    with live:
+        stage.update(1)
+    predicted = stage.prepared.planner.footprint(stage.backbone.plan).phases
+    return {name: peak / (predicted[name].total - predicted[name].context) for name, peak in peaks.items()}
+
+
+@pytest.mark.parametrize("family", sorted(LAYOUTS))
+@pytest.mark.parametrize(("kind", "recomputed"), [("sft", 0), ("sft", 4), ("reward", 2), ("ppo", 4), ("critic", 1)])
+def test_a_packed_phase_stays_within_its_prediction_and_near_it(job, model, family, kind, recomputed):
+    bench = job(*stages(kind), base=model(family, num_hidden_layers=4), template="none", lora={"rank": 4})
+    ratios = measured_over_predicted(bench.stage(recomputed_layers=recomputed))
+    assert max(ratios.values()) <= 1
+    assert ratios["learn"] > 0.8
+
+
+@pytest.mark.parametrize("family", ["falcon", "gemma2", "mpt"])
+@pytest.mark.parametrize(("kind", "recomputed"), [("sft", 0), ("reward", 4), ("ppo", 4)])
+def test_a_padded_phase_stays_within_its_prediction(job, model, family, kind, recomputed):
+    bench = job(*stages(kind), base=model(family, num_hidden_layers=4), template="none", lora={"rank": 4})
+    ratios = measured_over_predicted(bench.stage(recomputed_layers=recomputed))
+    assert max(ratios.values()) <= 1
