@@ -11,7 +11,7 @@ import httpx
 
 from onecard.client.credentials import Credentials, find_credentials
 from onecard.client.errors import ClientError, Refused, Unreachable
-from onecard.client.records import Artifact, Dataset, Event, Job, LogLine, Sample, User
+from onecard.client.records import Artifact, Dataset, Event, Forecast, Job, LogLine, Sample, User
 
 PAGE_SIZE = 1000
 TIMEOUT = httpx.Timeout(60, connect=10)
@@ -44,6 +44,11 @@ class Client:
         with path.open("rb") as file:
             form = {"data": {"columns": json.dumps(dict(columns or {}))}, "files": {"file": (path.name, file)}}
             return cast(Dataset, self._json("POST", "/v1/datasets", timeout=CHECK_TIMEOUT, **form))
+
+    def plan(self, job: object, *, memory: int | None = None) -> Forecast:
+        """Queues nothing. With `memory`, the answer is for a GPU with that many bytes."""
+        query = {} if memory is None else {"memory": memory}
+        return cast(Forecast, self._json("POST", "/v1/plans", json=job, params=query, timeout=CHECK_TIMEOUT))
 
     def submit(self, job: object, *, idempotency_key: str | None = None) -> Job:
         """`job` names its datasets by id."""

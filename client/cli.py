@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from onecard.client import follow, launch, wording
-from onecard.client.credentials import Credentials, default_home, save_credentials
+from onecard.client import follow, wording
+from onecard.client.credentials import Credentials, default_home, find_credentials, save_credentials
 from onecard.client.download import download as download_artifacts
-from onecard.client.errors import ClientError
-from onecard.client.options import AsJson, JobFile, JobId, Memory, Models
-from onecard.client.records import ENDED
+from onecard.client.errors import ClientError, NoServer
+from onecard.client.forecast import show_forecast
+from onecard.client.launch import server_extra
+from onecard.client.options import AsJson, Headroom, HomeFolder, JobFile, JobId, Memory, Models, parse_size
+from onecard.client.records import ENDED, Forecast
 from onecard.client.screen import Screen
 
 if TYPE_CHECKING:
     from onecard.client.api import Client
 
 INTERRUPTED = 130
+LEVEL_STYLES = {"ok": "", "warning": "yellow", "problem": "red"}
 
 app = typer.Typer(
     help="Fine-tune, reward model, PPO and merge, on one shared GPU.",
@@ -31,14 +34,34 @@ app = typer.Typer(
 
 @app.command()
 def serve(
-    home: Annotated[Path | None, typer.Option(file_okay=False, help="Holds all state. Default: ONECARD_HOME.")] = None,
+    home: HomeFolder = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     memory: Memory = None,
+    headroom: Headroom = None,
     models: Models = None,
 ) -> None:
     """Start the API and the worker."""
-    launch.serve(home or default_home(), host=host, port=port, memory=memory, models=models or [])
+    with server_extra():
+        from onecard.client.launch.serve import serve_here
+
+        serve_here(home or default_home(), host=host, port=port, memory=memory, headroom=headroom, models=models or [])
+
+
+@app.command()
+def doctor(home: HomeFolder = None, as_json: AsJson = False) -> None:
+    """Check that this machine can train, and say what to do if not."""
+    findings = []
+    with server_extra():
+        from onecard.client.launch.doctor import examine_here
+
+        for finding in examine_here(home or default_home()):
+            findings.append(finding)
+            if not as_json:
+                Screen().say(wording.finding_lines(finding), LEVEL_STYLES[finding["level"]])
+    if as_json:
+        _print_json(findings)
+    raise typer.Exit(int(any(finding["level"] == "problem" for finding in findings)))
 
 
 @app.command()
@@ -46,11 +69,15 @@ def run(
     file: JobFile,
     output: Annotated[Path | None, typer.Option(help="A new or empty folder. Default: FILE-output.")] = None,
     memory: Memory = None,
+    headroom: Headroom = None,
     models: Models = None,
 ) -> None:
     """Run a job here and now, with no server."""
-    screen = Screen()
-    result = launch.run(file, output or Path(f"{file.stem}-output"), screen, memory=memory, models=models or [])
+    screen, output = Screen(), output or Path(f"{file.stem}-output")
+    with server_extra():
+        from onecard.client.launch.run import run_here
+
+        result = run_here(file, output, screen, memory=memory, headroom=headroom, models=models or [])
     screen.say(f"The result is {result}")
 
 
@@ -70,6 +97,24 @@ def login(
     credentials = Credentials(url.rstrip("/"), token.strip())
     _connect(credentials).gpu()
     Screen().say(f"Signed in to {credentials.url}. The token is in {save_credentials(credentials)}")
+
+
+@app.command()
+def plan(
+    file: JobFile,
+    memory: Annotated[
+        int | None, typer.Option(parser=parse_size, metavar="SIZE", help="Answer for a GPU of this size, such as 8GiB.")
+    ] = None,
+    models: Models = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a job fits, and what it will take. Queues nothing."""
+    forecast = _forecast(file, memory, models or [])
+    if as_json:
+        _print_json(forecast)
+    else:
+        show_forecast(forecast, Screen())
+    raise typer.Exit(0 if forecast["fits"] else 1)
 
 
 @app.command()
@@ -184,6 +229,18 @@ def _connect(credentials: Credentials | None = None) -> "Client":
     from onecard.client.api import Client  # Importing httpx would double the time that --help takes.
 
     return Client(credentials)
+
+
+def _forecast(file: Path, memory: int | None, models: list[Path]) -> Forecast:
+    try:
+        credentials = find_credentials()
+    except NoServer:
+        Screen(stderr=True).say("Planning here, as no server was found. `onecard login URL` names one.", "dim")
+        with server_extra():
+            from onecard.client.launch.plan import plan_here
+
+            return plan_here(file, memory=memory, models=models)
+    return follow.plan_file(_connect(credentials), file, memory)
 
 
 def _watch(client: "Client", job_id: str, as_json: bool) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from onecard.client.errors import ClientError
+from onecard.client.errors import ClientError, NoServer
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def find_credentials() -> Credentials:
     known = [found for found in ((local, saved) if os.environ.get("ONECARD_HOME") else (saved, local)) if found]
     url = os.environ.get("ONECARD_URL", "").rstrip("/") or next((found.url for found in known), None)
     if not url:
-        raise ClientError(
+        raise NoServer(
             f"No server is running on {default_home()}. Start one with `onecard serve`, "
             "set ONECARD_HOME to the home of one that runs, or use `onecard login URL`."
         )

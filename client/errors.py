@@ -5,6 +5,10 @@ class ClientError(Exception):
     pass
 
 
+class NoServer(ClientError):
+    """Nothing names a server."""
+
+
 class Unreachable(ClientError):
     """The server did not answer."""
 

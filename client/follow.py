@@ -1,4 +1,4 @@
-"""Submitting a job file, and following a job until it ends."""
+"""Planning or submitting a job file, and following a job until it ends."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onecard.client.errors import Unreachable
 from onecard.client.job_file import Source, load_job
 from onecard.client.progress import progress
-from onecard.client.records import ENDED, Job, LogLine
+from onecard.client.records import ENDED, Forecast, Job, LogLine
 from onecard.client.screen import Screen
 from onecard.client.wording import dataset_summary, job_state
 
@@ -34,6 +34,12 @@ def submit_file(client: "Client", file: Path, screen: Screen) -> Job:
     job = client.submit(spec)
     screen.say(f"Queued {job['id']}")
     return job
+
+
+def plan_file(client: "Client", file: Path, memory: int | None) -> Forecast:
+    """The server needs the files in order to count their rows, and keeps them for when the job is submitted."""
+    spec = load_job(file, lambda source: client.upload(source.path, dict(source.columns))["id"])
+    return client.plan(spec, memory=memory)
 
 
 def show_notes(client: "Client", job: Job, screen: Screen, *, after: int = 0) -> int:

@@ -17,10 +17,21 @@ def parse_size(text: str) -> int:
     return size
 
 
+def parse_headroom(text: str) -> int:
+    return 0 if re.fullmatch(r"0+ ?([MG]I?B)?", text.strip().upper()) else parse_size(text)
+
+
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
 JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The job, as YAML.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Memory = Annotated[int | None, typer.Option(parser=parse_size, metavar="SIZE", help="Cap the budget, such as 11GiB.")]
+Headroom = Annotated[
+    int | None,
+    typer.Option(
+        parser=parse_headroom, metavar="SIZE", help="Leave this much free. Default: 1GiB with a display, or 0."
+    ),
+]
+HomeFolder = Annotated[Path | None, typer.Option(file_okay=False, help="Holds all state. Default: ONECARD_HOME.")]
 Models = Annotated[
     list[Path] | None,
     typer.Option(exists=True, file_okay=False, help="A folder of models that jobs may name. Can be repeated."),

@@ -13,7 +13,7 @@ class Stage(TypedDict):
     step: int
     steps: int
     metrics: dict[str, float]
-    eta_seconds: float | None
+    eta_seconds: float
 
 
 class Job(TypedDict):
@@ -35,6 +35,54 @@ class Job(TypedDict):
     created_at: float
     started_at: float | None
     finished_at: float | None
+
+
+class Mechanics(TypedDict):
+    packed: bool
+    tokens_per_pass: int
+    recomputed_layers: int
+    rollout_rows: int
+    backbone_leaves: bool
+    moments_on_host: bool
+    embeddings_on_host: bool
+    activations_on_host: bool
+    streamed_layers: int
+
+
+class StageForecast(TypedDict):
+    name: str
+    kind: str
+    fits: bool
+    peak_bytes: int
+    phases: dict[str, dict[str, int]]
+    plan: Mechanics | None
+    host_bytes: int
+    disk_bytes: int
+    steps: int
+    seconds: float
+    measured_lengths: bool
+    problem: str | None
+
+
+class Forecast(TypedDict):
+    fits: bool
+    card: dict[str, Any]
+    budget_bytes: int
+    precision: str
+    quantization: str
+    stages: list[StageForecast]
+    host_bytes: int
+    disk_bytes: int
+    seconds: float
+    changes: list[str]
+    problem: str | None
+
+
+class Finding(TypedDict):
+    subject: str
+    level: Literal["ok", "warning", "problem"]
+    message: str
+    remedy: str | None
 
 
 class SkippedRow(TypedDict):

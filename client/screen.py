@@ -26,9 +26,11 @@ class Screen:
     def say(self, text: str, style: str = "") -> None:
         self.console.print(inert(text, style), soft_wrap=True)
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        table = Table(*header, box=None, pad_edge=False)
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = False) -> None:
+        table = Table(*header, box=None, pad_edge=False, collapse_padding=figures)
         table.columns[0].no_wrap = True
+        for column in table.columns[1:]:
+            column.justify = "right" if figures else "left"
         for row in rows:
             table.add_row(*map(inert, row))
         self.console.print(table)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onecard.client.records import Dataset, Job, Stage
+from onecard.client.records import Dataset, Finding, Job, Stage
 
 HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl", "eval_loss", "eval_accuracy", "eval_reward")
 SKIPPED_ROWS_SHOWN = 3
@@ -47,6 +47,11 @@ def dataset_summary(dataset: Dataset) -> str:
         lines[0] += f", and {skipped['count']:,} skipped"
         lines += [f"  line {row['line']}: {row['reason']}" for row in skipped["reasons"][:SKIPPED_ROWS_SHOWN]]
     return "\n".join(lines)
+
+
+def finding_lines(finding: Finding) -> str:
+    lines = [f"{finding['level']:<9}{finding['subject']:<14}{finding['message']}"]
+    return "\n".join([*lines, f"{'':<23}{finding['remedy']}"] if finding["remedy"] else lines)
 
 
 def result_folder(stages: Sequence[Stage]) -> str:

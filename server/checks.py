@@ -9,11 +9,11 @@ from typing import TypeVar
 from pydantic import TypeAdapter
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.protocol import Answer, Check, DatasetReport, JobReport, Refusal
+from onecard.pipeline.protocol import Answer, Check, DatasetReport, JobReport, ModelsReport, Refusal
 
 TIME_LIMIT_SECONDS = 600
 
-Report = TypeVar("Report", DatasetReport, JobReport)
+Report = TypeVar("Report", DatasetReport, JobReport, ModelsReport)
 _ANSWER: TypeAdapter[Answer] = TypeAdapter(Answer)
 
 
@@ -23,6 +23,7 @@ class CheckCrashed(JobError):
 
 def run_check(check: Check, expected: type[Report], *, seconds: float = TIME_LIMIT_SECONDS) -> Report:
     """Raises JobError with the pipeline's reason, if it refuses."""
+    subject = "model" if check.check == "models" else check.check
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     environment.pop("ONECARD_TOKEN", None)
     # In an empty folder, a Hub id cannot be taken for a relative path.
@@ -38,12 +39,12 @@ def run_check(check: Check, expected: type[Report], *, seconds: float = TIME_LIM
             )
         except subprocess.TimeoutExpired:
             raise JobError(
-                f"Checking this {check.check} took over {seconds:g} s. Use less data, or try again later."
+                f"Checking this {subject} took over {seconds:g} s. Use less data, or try again later."
             ) from None
     if process.returncode:
         cause = process.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         sys.stderr.buffer.write(process.stderr)
-        raise CheckCrashed(f"The check of this {check.check} crashed with status {process.returncode}. {cause}")
+        raise CheckCrashed(f"The check of this {subject} crashed with status {process.returncode}. {cause}")
     answer = _ANSWER.validate_json(process.stdout)
     if isinstance(answer, Refusal):
         raise JobError(answer.message)

@@ -19,7 +19,7 @@ class StageView(BaseModel):
     step: int
     steps: int
     metrics: Metrics
-    eta_seconds: float | None
+    eta_seconds: float
 
 
 class JobView(BaseModel):
@@ -57,7 +57,6 @@ class Viewer:
     def view(self, job: JobRow) -> JobView:
         status = status_of(job.state)
         stages = [_stage_view(job, stage) for stage in job.stages]
-        known = [stage.eta_seconds for stage in stages if stage.eta_seconds is not None]
         position = self._position(job)
         own = self.user.may_use(job)
         return JobView(
@@ -70,7 +69,7 @@ class Viewer:
             stages=stages,
             queue_position=position,
             waiting_for=self._reason(job, position) if position else None,
-            eta_seconds=sum(known) if len(known) == len(stages) and status not in ENDED else None,
+            eta_seconds=None if status in ENDED else sum(stage.eta_seconds for stage in stages),
             # An error can quote the job's data.
             error=job.error if own else None,
             spec=job.spec if own else None,
@@ -90,20 +89,27 @@ class Viewer:
         reasons = [f"{other} to leave the card" for other in self.running if other != job.id]
         if position > 1:
             reasons.append(f"{position - 1} ahead in the queue")
-        return ", and ".join(reasons) or "the worker to start it"
+        return ", and ".join(reasons) or job.shortage or "the worker to start it"
 
 
 def _stage_view(job: JobRow, stage: StageRow) -> StageView:
-    left = stage.steps - stage.step
     return StageView(
         name=stage.name,
-        kind=job.spec.stages[stage.index].kind,
+        kind=stage.kind,
         status=_stage_status(job, stage),
         step=stage.step,
         steps=stage.steps,
         metrics=stage.metrics,
-        eta_seconds=left and stage.seconds_per_step and left * stage.seconds_per_step,
+        eta_seconds=_seconds_left(stage),
     )
+
+
+def _seconds_left(stage: StageRow) -> float:
+    if stage.result:
+        return 0
+    if stage.seconds_per_step is None:
+        return stage.forecast_seconds
+    return (stage.steps - stage.step) * stage.seconds_per_step
 
 
 def _stage_status(job: JobRow, stage: StageRow) -> Status:

@@ -10,19 +10,24 @@ from starlette.exceptions import HTTPException
 
 from onecard.pipeline.errors import JobError
 from onecard.server.checks import CheckCrashed
+from onecard.server.planning import DoesNotFit
 from onecard.store.errors import Conflict, NotFound
 
 STATUSES: dict[type[Exception], int] = {NotFound: 404, Conflict: 409, JobError: 422, CheckCrashed: 500}
 
 
-def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, **extras: object) -> JSONResponse:
     body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
-    return JSONResponse(body, status, headers, media_type="application/problem+json")
+    return JSONResponse(body | extras, status, headers, media_type="application/problem+json")
 
 
 def answer_errors_as_problems(app: FastAPI) -> None:
     for kind, status in STATUSES.items():
         app.exception_handler(kind)(lambda _, error, status=status: problem(status, str(error)))
+
+    @app.exception_handler(DoesNotFit)
+    def too_large(_: Request, error: DoesNotFit) -> JSONResponse:
+        return problem(422, str(error), changes=error.changes)
 
     @app.exception_handler(HTTPException)
     def refused(request: Request, error: HTTPException) -> JSONResponse:

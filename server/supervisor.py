@@ -5,16 +5,15 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.protocol import Card
 from onecard.server.child import Child
-from onecard.store.card import read_reading
+from onecard.store.card import CardReading, Limits, read_reading
 from onecard.store.home import Home
 from onecard.store.store import Store
 
@@ -30,7 +29,7 @@ class ServeOptions:
     home: Path
     host: str
     port: int
-    memory: int | None
+    limits: Limits
     models: Sequence[Path]
 
 
@@ -85,17 +84,18 @@ class Supervisor:
             raise JobError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --host or --port.") from None
 
     def _start_worker(self) -> Child:
-        memory = [f"--memory={self._options.memory}"] if self._options.memory else []
-        return Child("onecard.worker", [str(self._home.path), *memory])
+        limits = [f"--{name}={size}" for name, size in asdict(self._options.limits).items() if size is not None]
+        return Child("onecard.worker", [str(self._home.path), *limits])
 
     def _start_api(self, listener: socket.socket) -> Child:
         models = [f"--models={folder}" for folder in self._options.models]
         arguments = [str(self._home.path), f"--socket={listener.fileno()}", *models]
         return Child("onecard.server", arguments, inherits=[listener.fileno()])
 
-    def _announce(self, url: str, card: Card) -> None:
+    def _announce(self, url: str, card: CardReading) -> None:
         device = card.name if card.device == "cuda" else "No GPU found: jobs run on the CPU"
-        say(f"{device}, with a budget of {card.budget_bytes / 2**30:.1f} GiB.")
+        headroom = f" and {card.headroom_bytes / 2**30:.1f} GiB of headroom" if card.headroom_bytes else ""
+        say(f"{device}, with a budget of {card.budget_bytes / 2**30:.1f} GiB{headroom}.")
         say(f"The admin's token is in {self._home.admin_token}")
         say(f"Serving at {url}")
         draft = self._home.url.with_suffix(".partial")

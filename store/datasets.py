@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from sqlalchemy import select
 
@@ -20,8 +21,10 @@ class Datasets:
 
     def add(self, owner: UserRow, upload: DataFile, report: DatasetReport) -> DatasetRow:
         """Move a checked file into the home. The same upload always gets the same id, and is kept once."""
+        with upload.path.open("rb") as content:
+            dataset_id = _identify(owner, upload.name, upload.columns, content)
         row = DatasetRow(
-            id=_identify(owner, upload),
+            id=dataset_id,
             owner=owner.name,
             name=upload.name,
             bytes=upload.path.stat().st_size,
@@ -32,6 +35,12 @@ class Datasets:
         with self.database.write.begin() as session:
             return session.merge(row)
 
+    def earlier(self, owner: UserRow, name: str, columns: dict[str, str], content: BinaryIO) -> DatasetRow | None:
+        """The dataset that this upload repeats."""
+        dataset_id = _identify(owner, name, columns, content)
+        with self.database.read() as session:
+            return session.get(DatasetRow, dataset_id) if self.home.dataset(dataset_id).exists() else None
+
     def get(self, user: UserRow, dataset_id: str) -> DatasetRow:
         with self.database.read() as session:
             row = session.get(DatasetRow, dataset_id)
@@ -39,8 +48,7 @@ class Datasets:
             raise NotFound(f"You have no dataset {dataset_id!r}. Upload the file first, and use the id that it gets.")
         return row
 
-    def file(self, user: UserRow, dataset_id: str) -> DataFile:
-        row = self.get(user, dataset_id)
+    def file(self, row: DatasetRow) -> DataFile:
         return DataFile(path=self.home.dataset(row.id), name=row.name, columns=row.columns)
 
     def page(self, user: UserRow, *, after: str, limit: int) -> list[DatasetRow]:
@@ -49,8 +57,10 @@ class Datasets:
             return list(session.scalars(query if user.admin else query.where(DatasetRow.owner == user.name)))
 
 
-def _identify(owner: UserRow, upload: DataFile) -> str:
-    with upload.path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(json.dumps([owner.name, upload.name, upload.columns], sort_keys=True).encode())
+def _identify(owner: UserRow, name: str, columns: dict[str, str], content: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while block := content.read(2**20):
+        digest.update(block)
+    content.seek(0)
+    digest.update(json.dumps([owner.name, name, columns], sort_keys=True).encode())
     return f"ds-{digest.hexdigest()[:24]}"

@@ -14,7 +14,7 @@ from onecard.store.tables import EventRow, StageRow
 
 EventType = Literal["status", "started", "step", "sample", "checkpoint", "note", "failed", "finished"]
 
-PACE_STEPS = 20
+ETA_STEPS = 20
 """About how many of the latest steps the time per step is averaged over."""
 
 
@@ -46,17 +46,28 @@ def _track(session: Session, stage: StageRow, event: Event) -> None:
     match event:
         case Started():
             stage.step, stage.steps = event.step, event.steps
+            stage.resumed_after, stage.planned_step_seconds = event.step, event.planned_step_seconds
         case Stepped():
             stage.step, stage.metrics = event.step, event.metrics
-            seconds = event.metrics["seconds"]
-            pace = stage.seconds_per_step or seconds
-            stage.seconds_per_step = pace + (seconds - pace) / min(max(event.step, 1), PACE_STEPS)
+            _time(stage, event.metrics["seconds"])
             # A resumed stage repeats the steps after its checkpoint, and only the repeat is in the weights.
             session.execute(
                 delete(EventRow)
                 .filter_by(job_id=stage.job_id, stage=stage.name)
                 .where(EventRow.step >= event.step, EventRow.type.in_(("step", "sample")))
             )
+
+
+def _time(stage: StageRow, seconds: float) -> None:
+    # A process's first step warms up and captures graphs, so it only stands in until there is a second.
+    timed = stage.step - stage.resumed_after - 1
+    stage.seconds_per_step = _mean(stage.seconds_per_step, seconds, min(max(timed, 1), ETA_STEPS))
+    if timed > 0 and stage.planned_step_seconds:
+        stage.pace = _mean(stage.pace, seconds / stage.planned_step_seconds, timed)
+
+
+def _mean(before: float | None, latest: float, count: int) -> float:
+    return latest if before is None else before + (latest - before) / count
 
 
 def _rows(stage: StageRow, event: Event) -> list[EventRow]:

@@ -28,6 +28,10 @@ class Home:
         return self.path / "card.json"
 
     @property
+    def cache(self) -> Path:
+        return self.path / "cache"
+
+    @property
     def incoming(self) -> Path:
         """Uploads that have not passed their check yet."""
         return self.path / "incoming"
@@ -50,7 +54,7 @@ class Home:
         # A folder that already holds files may be shared on purpose, so only what is ours in it is closed.
         if not any(self.path.iterdir()):
             self.path.chmod(0o700)
-        for folder in (self.path / "datasets", self.path / "jobs", self.incoming):
+        for folder in (self.path / "datasets", self.path / "jobs", self.incoming, self.cache):
             folder.mkdir(mode=0o700, exist_ok=True)
         if not self.database.exists():
             self.database.touch(mode=0o600)

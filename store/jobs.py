@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from onecard.pipeline.memory.forecast import Forecast, StageForecast
 from onecard.pipeline.protocol import Inputs, JobReport, Result
 from onecard.pipeline.spec import Job
 from onecard.store.database import Database
@@ -31,7 +32,7 @@ class Submission:
 class Jobs:
     database: Database
 
-    def add(self, submission: Submission, inputs: Inputs, report: JobReport) -> JobRow:
+    def add(self, submission: Submission, inputs: Inputs, report: JobReport, forecast: Forecast) -> JobRow:
         with self.database.write.begin() as session:
             if earlier := _earlier(session, submission):
                 return earlier
@@ -41,9 +42,10 @@ class Jobs:
                 state="queued",
                 spec=report.job,
                 inputs=inputs,
+                facts=report.facts,
                 idempotency_key=submission.idempotency_key,
                 fingerprint=submission.fingerprint,
-                stages=[_new_stage(session, report.job, index, steps) for index, steps in enumerate(report.steps)],
+                stages=[_new_stage(index, stage) for index, stage in enumerate(forecast.stages)],
             )
             session.add(job)
             session.flush()
@@ -84,6 +86,13 @@ class Jobs:
                 _apply(session, job, "start")
             return job
 
+    def hold(self, job_id: str, shortage: str) -> None:
+        """Say why a queued job cannot start. Any change of its status forgets this."""
+        with self.database.write.begin() as session:
+            job = _get(session, job_id)
+            if job.state == "queued":
+                job.shortage = shortage
+
     def apply(self, job_id: str, action: Action, *, error: str | None = None) -> JobRow:
         with self.database.write.begin() as session:
             job = _get(session, job_id)
@@ -122,18 +131,8 @@ def _earlier(session: Session, submission: Submission) -> JobRow | None:
     return job
 
 
-def _new_stage(session: Session, job: Job, index: int, steps: int) -> StageRow:
-    """Until it has run a step, a stage is expected to be as fast as the last one like it."""
-    sizes = job.stages[index].model_dump_json(include={"kind", "model", "batch_size", "max_length", "max_new_tokens"})
-    workload = f"{job.model} {sizes}"
-    pace = session.scalar(
-        select(StageRow.seconds_per_step)
-        .join(JobRow)
-        .where(StageRow.workload == workload, StageRow.step > 0)
-        .order_by(JobRow.number.desc())
-        .limit(1)
-    )
-    return StageRow(index=index, name=job.stage_name(index), steps=steps, workload=workload, seconds_per_step=pace)
+def _new_stage(index: int, stage: StageForecast) -> StageRow:
+    return StageRow(index=index, name=stage.name, kind=stage.kind, steps=stage.steps, forecast_seconds=stage.seconds)
 
 
 def _apply(session: Session, job: JobRow, action: Action, error: str | None = None) -> None:
@@ -142,7 +141,7 @@ def _apply(session: Session, job: JobRow, action: Action, error: str | None = No
     before, job.state = job.state, TRANSITIONS[action][job.state]
     if status_of(job.state) == status_of(before):
         return
-    job.error = error
+    job.error, job.shortage = error, None
     job.finished_at = time.time() if job.state in ENDED else None
     if job.state == "running":
         job.started_at = job.started_at or time.time()

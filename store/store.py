@@ -2,11 +2,13 @@
 
 from typing import Self
 
+from onecard.store.cache import Cache
 from onecard.store.database import Database, upgrade
 from onecard.store.datasets import Datasets
 from onecard.store.history import History
 from onecard.store.home import Home
 from onecard.store.jobs import Jobs
+from onecard.store.paces import Paces
 from onecard.store.users import Users
 
 
@@ -18,6 +20,8 @@ class Store:
         self.datasets = Datasets(database, home)
         self.jobs = Jobs(database)
         self.history = History(database, home)
+        self.paces = Paces(database)
+        self.cache = Cache(home)
 
     @classmethod
     def prepare(cls, home: Home) -> Self:

@@ -3,30 +3,32 @@
 import time
 from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 from sqlalchemy import JSON, Dialect, Double, ForeignKey, Index, MetaData, String, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from onecard.pipeline.memory.facts import Facts
 from onecard.pipeline.protocol import DatasetReport, Inputs, Metrics, Result
 from onecard.pipeline.spec import Job
 from onecard.store.states import State
 
 
-class Document(TypeDecorator[BaseModel]):
-    """A pydantic record, kept as JSON."""
+class Document(TypeDecorator[object]):
+    """A typed record, kept as JSON."""
 
     impl = String
     cache_ok = True
 
-    def __init__(self, model: type[BaseModel]) -> None:
+    def __init__(self, model: type[object]) -> None:
         super().__init__()
         self.model = model
+        self._adapter = TypeAdapter(model)
 
-    def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> str | None:
-        return None if value is None else value.model_dump_json()
+    def process_bind_param(self, value: object, dialect: Dialect) -> str | None:
+        return None if value is None else self._adapter.dump_json(value).decode()
 
-    def process_result_value(self, value: str | None, dialect: Dialect) -> BaseModel | None:
-        return None if value is None else self.model.model_validate_json(value)
+    def process_result_value(self, value: str | None, dialect: Dialect) -> object:
+        return None if value is None else self._adapter.validate_json(value)
 
 
 class Base(DeclarativeBase):
@@ -71,12 +73,20 @@ class StageRow(Base):
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), primary_key=True)
     index: Mapped[int] = mapped_column(primary_key=True)
     name: Mapped[str]
+    kind: Mapped[str]
     step: Mapped[int] = mapped_column(default=0)
     steps: Mapped[int]
     metrics: Mapped[Metrics] = mapped_column(JSON, default=dict)
-    workload: Mapped[str] = mapped_column(index=True)
-    """Equal for stages whose steps should take equally long."""
+    forecast_seconds: Mapped[float]
+    """For the whole stage, as estimated at submission."""
+    card: Mapped[str | None]
+    resumed_after: Mapped[int] = mapped_column(default=0)
+    """The step after which its latest process began."""
+    planned_step_seconds: Mapped[float] = mapped_column(default=0)
     seconds_per_step: Mapped[float | None]
+    """Of its latest steps."""
+    pace: Mapped[float | None]
+    """Its latest process's mean seconds a step, over the planned ones."""
     events_offset: Mapped[int] = mapped_column(default=0)
     """How many bytes of the stage's own event file are in the events table."""
     result: Mapped[Result | None] = mapped_column(Document(Result))
@@ -93,10 +103,13 @@ class JobRow(Base):
     state: Mapped[State] = mapped_column(String, index=True)
     spec: Mapped[Job] = mapped_column(Document(Job))
     inputs: Mapped[Inputs] = mapped_column(Document(Inputs))
+    facts: Mapped[Facts] = mapped_column(Document(Facts))
     idempotency_key: Mapped[str | None]
     fingerprint: Mapped[str]
     """Of the job as it was submitted, to tell a retry from a reused key."""
     error: Mapped[str | None]
+    shortage: Mapped[str | None]
+    """The memory that it waits for, and what holds that."""
     created_at: Mapped[float] = mapped_column(default=time.time)
     started_at: Mapped[float | None]
     finished_at: Mapped[float | None]

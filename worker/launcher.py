@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from onecard.pipeline.protocol import Failed, Result, StageFolder
-from onecard.store.card import CardReading
+from onecard.store.card import CardReading, Holder
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,9 @@ class StageRun(Protocol):
 
 class Launcher(Protocol):
     def probe(self) -> CardReading: ...
+
+    def host_holders(self) -> list[Holder]:
+        """What holds the host's memory. Too slow to be part of every probe."""
 
     def start(self, folder: StageFolder) -> StageRun:
         """Run the order in this folder."""

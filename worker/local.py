@@ -9,20 +9,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from onecard.pipeline.protocol import EXIT_STOPPED, Failed, StageFolder
-from onecard.store.card import CardReading
-from onecard.worker.devices import find_device
+from onecard.store.card import CardReading, Holder, Limits
+from onecard.worker.devices import find_device, host_holders
 from onecard.worker.launcher import Outcome, Stopped
 
 LOG_TAIL_BYTES = 1000
 
 
 class LocalLauncher:
-    def __init__(self, memory: int | None) -> None:
-        self._memory = memory
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._device = find_device()
 
     def probe(self) -> CardReading:
-        return self._device.read(self._memory)
+        return self._device.read(self._limits)
+
+    def host_holders(self) -> list[Holder]:
+        return host_holders()
 
     def start(self, folder: StageFolder) -> "StageProcess":
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": self._device.cuda_visible_devices, "PYTHONUNBUFFERED": "1"}

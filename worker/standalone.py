@@ -5,22 +5,34 @@ from collections.abc import Generator
 from pathlib import Path
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.protocol import Event, Failed, Inputs, Order, Result, StageFolder
-from onecard.pipeline.spec import Job
+from onecard.pipeline.protocol import Event, Failed, Inputs, JobReport, Noted, Order, Result, StageFolder
+from onecard.worker.admission import Wait, admit
 from onecard.worker.launcher import Launcher
 
 POLL_SECONDS = 0.2
+WAIT_SECONDS = 2
 
 News = Order | Event | Result
 
 
-def run_stages(job: Job, inputs: Inputs, launcher: Launcher, output: Path) -> Generator[tuple[int, News], None, None]:
+def run_stages(
+    report: JobReport, inputs: Inputs, launcher: Launcher, output: Path
+) -> Generator[tuple[int, News], None, None]:
     """Yields each stage's index with its order, its events and then its result. Closing this ends the stage."""
+    job = report.job
     for index in range(len(job.stages)):
+        told = None
+        while isinstance(start := admit(job, index, report.facts, launcher), Wait):
+            if start != told:
+                yield index, Noted(level="warning", message=f"Waiting for {start.reason}.")
+            told = start
+            time.sleep(WAIT_SECONDS)
         folder = StageFolder(output / job.stage_name(index))
-        order = Order(job=job, index=index, inputs=inputs, card=launcher.probe())
+        order = Order(job=job, index=index, inputs=inputs, card=start.card)
         folder.write_order(order)
         yield index, order
+        if start.note:
+            yield index, start.note
         run, outcome, offset = launcher.start(folder), None, 0
         try:
             while outcome is None:

@@ -4,10 +4,11 @@ import logging
 import math
 import time
 
-from onecard.pipeline.protocol import Failed, Order, Result
+from onecard.pipeline.protocol import Failed, Order, Result, StageFolder
 from onecard.store.card import write_reading
 from onecard.store.store import Store
 from onecard.store.tables import JobRow, StageRow
+from onecard.worker.admission import Start, Wait, admit, crowded_out
 from onecard.worker.launcher import Launcher, Outcome, StageRun, Stopped
 
 POLL_SECONDS = 0.2
@@ -22,13 +23,14 @@ class Worker:
         self._launcher = launcher
         self._stopping = False
         self._probed_at = -math.inf
+        self._held_at = -math.inf
 
     def run(self) -> None:
         """Work until `stop`. The caller makes sure that this is the home's only worker."""
         self._recover()
         while not self._stopping:
             self._watch_card()
-            if job := self._store.jobs.claim():
+            if self._next_can_start() and (job := self._store.jobs.claim()):
                 self._run_job(job)
             else:
                 time.sleep(POLL_SECONDS)
@@ -44,6 +46,19 @@ class Worker:
                 self._store.history.ingest(job.id, stage.index)
             self._store.jobs.apply(job.id, "release")
 
+    def _next_can_start(self) -> bool:
+        """A job waits for memory in the queue, where pausing and cancelling it need nothing of the worker."""
+        jobs = self._store.jobs
+        if time.monotonic() - self._held_at < PROBE_SECONDS or not (waiting := jobs.waiting()):
+            return False
+        job = jobs.get(waiting[0])
+        assert job.current_stage
+        admission = admit(job.spec, job.current_stage.index, job.facts, self._launcher)
+        if isinstance(admission, Wait):
+            jobs.hold(job.id, admission.reason)
+            self._held_at = time.monotonic()
+        return isinstance(admission, Start)
+
     def _run_job(self, job: JobRow) -> None:
         jobs = self._store.jobs
         while stage := job.current_stage:
@@ -54,17 +69,31 @@ class Worker:
                 case Failed(message=message):
                     job = jobs.apply(job.id, "fail", error=f"Stage {stage.name} failed. {message}")
                     break
-                case Stopped():
+                case Stopped() | Wait():
                     job = jobs.apply(job.id, "release")
                     break
         log.info("%s: %s", job.id, job.state)
 
-    def _run_stage(self, job: JobRow, stage: StageRow) -> Outcome:
+    def _run_stage(self, job: JobRow, stage: StageRow) -> Outcome | Wait:
         folder = self._store.home.stage(job.id, stage.name)
         if result := folder.read_result():
             return result
+        start = admit(job.spec, stage.index, job.facts, self._launcher)
+        if isinstance(start, Wait):
+            return start
+        self._store.paces.assign(job.id, stage.index, start.card.name)
+        outcome = self._attempt(job, stage, folder, start)
+        if isinstance(outcome, Failed) and (note := crowded_out(outcome, start.card, self._launcher.probe())):
+            folder.append_event(note)
+            self._store.history.ingest(job.id, stage.index)
+            return Stopped()
+        return outcome
+
+    def _attempt(self, job: JobRow, stage: StageRow, folder: StageFolder, start: Start) -> Outcome:
         try:
-            folder.write_order(Order(job=job.spec, index=stage.index, inputs=job.inputs, card=self._launcher.probe()))
+            folder.write_order(Order(job=job.spec, index=stage.index, inputs=job.inputs, card=start.card))
+            if start.note:
+                folder.append_event(start.note)
             run = self._launcher.start(folder)
         except OSError as error:
             return Failed(message=f"It could not be started: {error}.")

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 from anyio import to_thread
 from fastapi import APIRouter, Form, UploadFile
@@ -38,8 +38,11 @@ class DatasetView(BaseModel):
 async def upload_dataset(
     file: UploadFile, service: TheService, caller: Caller, columns: Annotated[str, Form()] = "{}"
 ) -> DatasetView:
-    arguments = service.store, caller, file, _parse_columns(columns)
-    return _view(await to_thread.run_sync(_admit, *arguments, limiter=service.check_slots))
+    name = PureWindowsPath(file.filename or "upload").name[-255:]  # This kind of path splits at both slashes.
+    upload = caller, name, _parse_columns(columns), file.file
+    # `onecard plan` sends the same files again and again, and must not wait for a check each time.
+    row = await to_thread.run_sync(service.store.datasets.earlier, *upload)
+    return _view(row or await to_thread.run_sync(_admit, service.store, *upload, limiter=service.check_slots))
 
 
 @router.get("")
@@ -61,12 +64,11 @@ def _parse_columns(columns: str) -> dict[str, str]:
         raise JobError('\'columns\' must be a JSON object of names, such as {"prompt": "request"}.') from None
 
 
-def _admit(store: Store, owner: UserRow, file: UploadFile, columns: dict[str, str]) -> DatasetRow:
-    name = PureWindowsPath(file.filename or "upload").name[-255:]  # This kind of path splits at both slashes.
+def _admit(store: Store, owner: UserRow, name: str, columns: dict[str, str], content: BinaryIO) -> DatasetRow:
     with TemporaryDirectory(dir=store.home.incoming) as folder:
         upload = DataFile(path=Path(folder) / "upload", name=name, columns=columns)
         with upload.path.open("wb") as copy:
-            shutil.copyfileobj(file.file, copy)
+            shutil.copyfileobj(content, copy)
         return store.datasets.add(owner, upload, run_check(CheckDataset(file=upload), DatasetReport))
 
 

@@ -3,40 +3,22 @@
 from typing import Annotated
 
 from anyio import to_thread
-from fastapi import APIRouter, Depends, Header, Request, Response
-from pydantic_core import from_json
+from fastapi import APIRouter, Header, Response
 
-from onecard.pipeline.errors import JobError
-from onecard.pipeline.protocol import CheckJob, Inputs, JobReport
-from onecard.pipeline.spec import Job, parse_job
-from onecard.server.checks import run_check
 from onecard.server.context import Caller, OwnJob, Service, TheService
+from onecard.server.job_request import JOB_BODY, GivenJob, planning_for
 from onecard.server.job_view import JobView, Viewer
-from onecard.server.models import resolve_model
 from onecard.server.pages import DEFAULT_LIMIT, Limit, Page
-from onecard.store.card import read_reading
-from onecard.store.errors import NotFound
 from onecard.store.jobs import Submission
 from onecard.store.states import Action
 from onecard.store.tables import JobRow, UserRow
 
 router = APIRouter(prefix="/v1/jobs")
 
-JOB_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}}
-
-
-async def _job_in_body(request: Request) -> Job:
-    """Parsed here and not by FastAPI, so that mistakes are worded as they are everywhere else."""
-    try:
-        given = from_json(await request.body())
-    except ValueError as error:
-        raise JobError(f"The body is not JSON: {error}. To send a YAML file, use `onecard submit`.") from None
-    return parse_job(given)
-
 
 @router.post("", status_code=201, openapi_extra=JOB_BODY)
 async def submit_job(
-    job: Annotated[Job, Depends(_job_in_body)],
+    job: GivenJob,
     service: TheService,
     caller: Caller,
     response: Response,
@@ -75,17 +57,10 @@ def resume_job(job: OwnJob, service: TheService, caller: Caller) -> JobView:
 
 
 def _admit(service: Service, caller: UserRow, submission: Submission) -> JobRow:
-    store, job = service.store, submission.job
-    if earlier := store.jobs.earlier(submission):
+    if earlier := service.store.jobs.earlier(submission):
         return earlier
-    try:
-        datasets = {name: store.datasets.file(caller, name) for name in job.dataset_names()}
-    except NotFound as error:
-        raise JobError(str(error)) from None
-    models = {name: resolve_model(name, service.model_folders) for name in job.model_names()}
-    inputs = Inputs(datasets=datasets, models=models)
-    report = run_check(CheckJob(job=job, inputs=inputs, card=read_reading(store.home)), JobReport)
-    return store.jobs.add(submission, inputs, report)
+    planning = planning_for(service, caller, submission.job)
+    return service.store.jobs.add(submission, planning.inputs, *planning.accept())
 
 
 def _steer(service: Service, caller: UserRow, job: JobRow, action: Action) -> JobView:

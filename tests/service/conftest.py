@@ -1,5 +1,7 @@
 import pytest
 
+from onecard.store.home import Home
+from onecard.store.store import Store
 from tests.service.harness import Server, write_rows
 from tests.tiny import save_tiny_model
 
@@ -12,6 +14,11 @@ stages:
   - {kind: ppo, data: {file: asks.jsonl, columns: {prompt: ask}}, steps: 2, batch_size: 4, max_new_tokens: 4}
   - {kind: merge}
 """
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store.prepare(Home(tmp_path / "home"))
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +36,9 @@ def project(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, project):
-    with Server(tmp_path_factory.mktemp("server"), "--memory=4GiB", f"--models={project / 'models'}") as server:
+    with Server(
+        tmp_path_factory.mktemp("server"), "--memory=4GiB", "--headroom=512MiB", f"--models={project / 'models'}"
+    ) as server:
         yield server
 
 

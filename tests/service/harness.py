@@ -35,6 +35,16 @@ def write_rows(file, rows):
     return file
 
 
+def detail(response, status):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
+    assert response.json()["status"] == status
+    return response.json()["detail"]
+
+
+def sft_job(data, **changes):
+    return {"model": "tiny", "stages": [{"kind": "sft", "data": data}]} | changes
+
+
 class Server:
     def __init__(self, folder, *options):
         self.home = folder / "home"

@@ -14,21 +14,12 @@ from onecard.pipeline.protocol import CheckDataset, DataFile, DatasetReport
 from onecard.server.checks import run_check
 from onecard.server.gate import BODY_LIMIT, UPLOAD_LIMIT
 from onecard.server.models import HUB_ID, resolve_model
-
-
-def detail(response, status):
-    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
-    assert response.json()["status"] == status
-    return response.json()["detail"]
+from tests.service.harness import detail, sft_job
 
 
 def routes(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     return [(method.upper(), path) for path, methods in paths.items() for method in methods]
-
-
-def sft_job(data, **changes):
-    return {"model": "tiny", "stages": [{"kind": "sft", "data": data}]} | changes
 
 
 @pytest.mark.parametrize("token", [None, "wrong"])
@@ -150,7 +141,7 @@ def test_only_listed_artifacts_are_served_and_in_ranges(server, finished):
 
 def test_the_card_is_the_cpu_under_the_given_budget(server):
     card = server.client.gpu()
-    assert (card["device"], card["budget_bytes"]) == ("cpu", 4 * 2**30)
+    assert (card["device"], card["budget_bytes"], card["headroom_bytes"]) == ("cpu", 4 * 2**30, 2**29)
     assert "jobs run on the CPU" in server.log.read_text()
 
 

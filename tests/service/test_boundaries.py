@@ -25,13 +25,14 @@ def run_without(packages, program, *arguments):
         ("onecard.worker.__main__, onecard.worker.standalone", ["torch", "transformers", "onecard.server"]),
         ("onecard.client.cli, onecard.client.api", [*SERVER_EXTRA, "pydantic", "onecard.pipeline", "onecard.store"]),
         ("onecard.client.cli", ["httpx"]),
+        ("onecard.client.launch.doctor, onecard.client.launch.plan", ["torch", "sqlalchemy", "alembic", "fastapi"]),
     ],
 )
 def test_each_part_imports_without_the_others(modules, absent):
     assert run_without(absent, f"import {modules}").stderr == ""
 
 
-@pytest.mark.parametrize("arguments", [["serve"], ["run", __file__]], ids=["serve", "run"])
+@pytest.mark.parametrize("arguments", [["serve"], ["doctor"], ["run", __file__]], ids=["serve", "doctor", "run"])
 def test_the_base_install_says_what_a_command_lacks(arguments):
     done = run_without(SERVER_EXTRA, "from onecard.client.cli import main; main()", *arguments)
     assert done.returncode == 1

@@ -12,7 +12,7 @@ from rich.console import Console
 from onecard.client.credentials import Credentials, find_credentials, save_credentials
 from onecard.client.errors import ClientError
 from onecard.client.job_file import load_job
-from onecard.client.options import parse_size
+from onecard.client.options import parse_headroom, parse_size
 from onecard.client.progress import progress
 from onecard.client.screen import Screen, inert
 
@@ -103,6 +103,7 @@ def test_a_terminal_gets_a_bar_with_the_live_metrics():
 
 def test_sizes_need_a_unit():
     assert [parse_size(text) for text in ("11GiB", "1.5 gb", "512MiB")] == [11 * 2**30, 1_500_000_000, 2**29]
+    assert [parse_headroom(text) for text in ("0", "0GiB", "512MiB")] == [0, 0, 2**29]
     for text in ("11", "0GiB", "-1GB"):
         with pytest.raises(typer.BadParameter):
             parse_size(text)

@@ -8,6 +8,7 @@ import pytest
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.protocol import EXIT_STOPPED, Failed, StageFolder
+from onecard.store.card import Limits
 from onecard.worker.devices import choose
 from onecard.worker.launcher import Stopped
 from onecard.worker.local import LocalLauncher, StageProcess
@@ -60,7 +61,7 @@ def test_grandchildren_go_with_the_stage(folder, ending):
 
 def test_without_a_gpu_the_budget_is_the_cap_or_the_hosts_memory(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    capped, whole = LocalLauncher(2**30).probe(), LocalLauncher(None).probe()
+    capped, whole = LocalLauncher(Limits(memory=2**30)).probe(), LocalLauncher(Limits()).probe()
     assert (capped.device, capped.budget_bytes, whole.budget_bytes) == ("cpu", 2**30, psutil.virtual_memory().total)
 
 

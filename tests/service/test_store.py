@@ -9,28 +9,15 @@ from alembic.migration import MigrationContext
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onecard.pipeline.protocol import Inputs, JobReport, Result, Sample, Started, Stepped
-from onecard.pipeline.spec import parse_job
+from onecard.pipeline.memory.forecast import forecast
+from onecard.pipeline.protocol import Result, Sample, Started, Stepped
 from onecard.server.job_view import Viewer
 from onecard.store.errors import Conflict
-from onecard.store.home import Home
-from onecard.store.jobs import Submission
 from onecard.store.logs import read_log
 from onecard.store.states import ENDED, TRANSITIONS, status_of
 from onecard.store.store import Store
 from onecard.store.tables import Base, UserRow
-
-SPEC = parse_job({"model": "m", "stages": [{"kind": "sft", "data": "d"}, {"kind": "merge"}]})
-
-
-@pytest.fixture
-def store(tmp_path):
-    return Store.prepare(Home(tmp_path / "home"))
-
-
-def queue(store, spec=SPEC, *, owner="admin", key=None):
-    submission = Submission(owner=owner, job=spec, idempotency_key=key)
-    return store.jobs.add(submission, Inputs(datasets={}, models={}), JobReport(job=spec, steps=[10, 0], notes=[]))
+from tests.service.seven_b import FACTS, SPEC, card, queue
 
 
 def first_stage(store, job):
@@ -39,9 +26,9 @@ def first_stage(store, job):
     return folder
 
 
-def step(number, loss=1.0):
+def step(number, loss=1.0, seconds=2.0):
     sample = Sample(prompt="p", reply="r", score=loss)
-    return Stepped(step=number, metrics={"loss": loss, "seconds": 2.0}, samples=[sample])
+    return Stepped(step=number, metrics={"loss": loss, "seconds": seconds}, samples=[sample])
 
 
 def test_migrations_make_the_tables_that_the_code_declares(store):
@@ -52,7 +39,7 @@ def test_migrations_make_the_tables_that_the_code_declares(store):
 def test_opening_a_home_again_keeps_its_jobs_and_its_token(store):
     job, token = queue(store), store.home.admin_token.read_text()
     again = Store.prepare(store.home)
-    assert again.jobs.get(job.id).spec == SPEC
+    assert (again.jobs.get(job.id).spec, again.jobs.get(job.id).facts) == (SPEC, FACTS)
     assert again.users.with_token(token).admin
 
 
@@ -127,16 +114,38 @@ def test_a_resumed_stage_replaces_the_steps_after_its_checkpoint(store):
     assert len(rows("started")) == 1
 
 
-def test_a_waiting_job_has_a_place_and_borrows_the_pace_of_one_like_it(store):
-    first = queue(store)
+def run_steps(store, *seconds, on=None):
+    """A job whose first stage was planned at 2 s a step."""
+    job = queue(store)
+    store.paces.assign(job.id, 0, on or card().name)
+    folder = first_stage(store, job)
+    folder.append_event(Started(step=0, steps=10, planned_step_seconds=2))
+    for number, taken in enumerate(seconds, 1):
+        folder.append_event(step(number, seconds=taken))
+    store.history.ingest(job.id, 0)
+    return job
+
+
+def test_a_cards_pace_is_the_median_of_its_stages_without_their_first_steps(store):
+    run_steps(store, 90)
+    assert store.paces.of(card().name) == {}
+    for seconds in ((90, 4, 8), (90, 2), (90, 200)):
+        run_steps(store, *seconds)
+    run_steps(store, 90, 1, on="another")
+    assert (store.paces.of(card().name), store.paces.of("another")) == ({"sft": 3}, {"sft": 0.5})
+
+
+def test_a_waiting_job_has_a_place_and_an_eta_that_past_runs_have_corrected(store):
+    first = run_steps(store, 90, 6)
     store.jobs.claim()
-    first_stage(store, first).append_event(step(1))
-    store.history.ingest(first.id, 0)
-    second, unlike = queue(store), queue(store, SPEC.model_copy(update={"model": "larger"}))
+    second = queue(store)
     viewer = Viewer.now(store, UserRow(name="admin", admin=True))
-    views = [viewer.view(store.jobs.get(job.id)) for job in (first, second, unlike)]
-    assert [(view.queue_position, view.eta_seconds) for view in views] == [(None, 18), (1, 20), (2, None)]
-    assert first.id in views[1].waiting_for
+    running, waiting = (viewer.view(store.jobs.get(job.id)) for job in (first, second))
+    assert (running.queue_position, running.stages[0].eta_seconds) == (None, 8 * 6)
+    assert (waiting.queue_position, waiting.stages[0].steps) == (1, 10)
+    assert first.id in waiting.waiting_for
+    assert waiting.eta_seconds == pytest.approx(forecast(SPEC, FACTS, card(), {"sft": 3}).seconds)
+    assert waiting.eta_seconds > forecast(SPEC, FACTS, card()).seconds
 
 
 def test_the_last_result_ends_the_job(store):

@@ -1,0 +1,80 @@
+"""What checks have learnt of models and data, kept so that a plan needs no subprocess. Safe to delete."""
+
+import hashlib
+import json
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from onecard.pipeline.memory.facts import Lengths, Shape
+from onecard.pipeline.memory.workload import base_name
+from onecard.pipeline.protocol import DataFile, Inputs
+from onecard.pipeline.spec import Job, Reward, Training
+from onecard.store.home import Home
+
+T = TypeVar("T")
+_SHAPE, _LENGTHS, _COUNT = TypeAdapter(Shape), TypeAdapter(Lengths), TypeAdapter(int)
+
+
+@dataclass(frozen=True)
+class Entry(Generic[T]):
+    home: Home
+    kind: TypeAdapter[T]
+    key: object
+    """All that the value depends on."""
+
+    def read(self) -> T | None:
+        try:
+            return self.kind.validate_json(self._path.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def write(self, value: T) -> T:
+        self.home.create()
+        # Two requests may learn the same thing at once.
+        draft = self._path.with_suffix(f".{secrets.token_hex(4)}")
+        draft.write_bytes(self.kind.dump_json(value))
+        draft.replace(self._path)
+        return value
+
+    @property
+    def _path(self) -> Path:
+        return self.home.cache / f"{hashlib.sha256(json.dumps(self.key).encode()).hexdigest()}.json"
+
+
+@dataclass(frozen=True)
+class Cache:
+    home: Home
+
+    def shape(self, location: str) -> Entry[Shape]:
+        return Entry(self.home, _SHAPE, ["shape", _model_key(location, "config.json")])
+
+    def rows(self, file: DataFile) -> Entry[int]:
+        return Entry(self.home, _COUNT, ["rows", _data_key(file)])
+
+    def lengths(self, job: Job, index: int, inputs: Inputs) -> Entry[Lengths]:
+        stage = job.stages[index]
+        assert isinstance(stage, Training)
+        # The seed picks the pairs that a reward stage holds out.
+        fields = {"kind", "max_length", "max_new_tokens"} | ({"seed"} if isinstance(stage, Reward) else set())
+        data = [[_data_key(inputs.datasets[name]) for name in names] for names in (stage.data, stage.eval_data)]
+        # A tokenizer's files go by many names.
+        model = _model_key(inputs.models[base_name(job, index)], "*")
+        return Entry(self.home, _LENGTHS, ["lengths", model, job.template, stage.model_dump(include=fields), data])
+
+
+def _model_key(location: str, pattern: str) -> object:
+    files = sorted(Path(location).glob(pattern)) if Path(location).is_absolute() else []
+    return [location, [_version(file) for file in files if file.is_file()]]
+
+
+def _data_key(file: DataFile) -> object:
+    return [_version(file.path), file.name, sorted(file.columns.items())]
+
+
+def _version(file: Path) -> object:
+    status = file.stat()
+    return [str(file), status.st_size, status.st_mtime_ns]

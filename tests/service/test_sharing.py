@@ -1,0 +1,175 @@
+"""A real worker and queue beside other programs. The test sets the reading of the card; stages are short programs."""
+
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import pytest
+
+from onecard.pipeline.memory.footprint import GIB
+from onecard.pipeline.memory.planner import Planner
+from onecard.pipeline.memory.workload import workload_of
+from onecard.pipeline.protocol import Failed, Inputs, JobReport, Noted, Result
+from onecard.server.job_view import Viewer
+from onecard.store.card import CardReading, Holder
+from onecard.store.tables import UserRow
+from onecard.worker.admission import Start, Wait, admit
+from onecard.worker.local import StageProcess
+from onecard.worker.standalone import run_stages
+from onecard.worker.worker import Worker
+from tests.service.harness import wait_for
+from tests.service.seven_b import FACTS, SPEC, card, queue
+
+UNTIL_TOLD = "import os, time\nwhile not os.path.exists('end'): time.sleep(0.02)\nos.remove('end')"
+
+
+@dataclass
+class Machine:
+    reading: CardReading
+    started: list = field(default_factory=list)
+
+    def probe(self):
+        return self.reading
+
+    def host_holders(self):
+        return [Holder(pid=7, name="editor", bytes=GIB // 2), Holder(pid=8, name="browser", bytes=9 * GIB)]
+
+    def start(self, folder):
+        run = StageProcess([sys.executable, "-c", UNTIL_TOLD], folder, os.environ)
+        self.started.append((folder, run))
+        return run
+
+    def stage(self, number):
+        """The folder of the stage that was started in this place, once it has been."""
+        wait_for(lambda: len(self.started) >= number, seconds=20)
+        return self.started[number - 1][0]
+
+
+@pytest.fixture
+def machine(store, monkeypatch):
+    monkeypatch.setattr("onecard.worker.worker.PROBE_SECONDS", 0.1)
+    machine = Machine(card())
+    worker = Worker(store, machine)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(worker.run)
+        yield machine
+        worker.stop()
+        running.result(10)
+
+
+def end(folder, failure=None):
+    if failure:
+        folder.append_event(Failed(message=failure))
+    else:
+        folder.write_result(Result(metrics={}, artifacts=[]))
+    (folder.path / "end").touch()
+
+
+def view(store, job):
+    return Viewer.now(store, UserRow(name="admin", admin=True)).view(store.jobs.get(job.id))
+
+
+def held(store, job):
+    wait_for(lambda: "memory" in (view(store, job).waiting_for or ""), seconds=20)
+    return view(store, job).waiting_for
+
+
+def notes(store, job):
+    return [row.data["message"] for row in store.history.page(job.id, ["note"], after=0, limit=100)]
+
+
+def decide(reading, index=0):
+    return admit(SPEC, index, FACTS, Machine(reading))
+
+
+def plan_on(reading):
+    return Planner(workload_of(SPEC, 0, FACTS), reading).fastest()
+
+
+def test_a_job_waits_for_the_program_that_holds_its_memory_and_then_starts_by_itself(store, machine):
+    machine.reading = card(taken=9.5)
+    first, second = queue(store), queue(store)
+    assert re.fullmatch(
+        r"GPU memory: 1-sft needs \d\.\d GiB, and can have 1\.5\. Most is held by game \(pid 4242, 9\.5 GiB\)",
+        held(store, first),
+    )
+    assert view(store, second).waiting_for == "1 ahead in the queue"
+    assert store.jobs.apply(first.id, "pause").state == "paused"
+    assert held(store, second)
+    assert store.jobs.apply(second.id, "cancel").state == "cancelled"
+    store.jobs.apply(first.id, "resume")
+    assert held(store, first)
+    assert (machine.started, view(store, first).started_at) == ([], None)
+
+    machine.reading = card()
+    order = machine.stage(1).read_order()
+    assert (order.card.budget_bytes, order.card.host_bytes) == (11 * GIB, 12 * GIB)
+    assert (view(store, first).status, view(store, first).waiting_for, notes(store, first)) == ("running", None, [])
+
+
+def test_a_stage_plans_around_another_program_and_the_next_one_may_wait(store, machine):
+    machine.reading = card(taken=4)
+    job = queue(store)
+    assert machine.stage(1).read_order().card.budget_bytes == 7 * GIB
+    (note,) = wait_for(lambda: notes(store, job))
+    assert "leave 7.0 GiB of the GPU" in note and "game (pid 4242, 4.0 GiB)" in note
+
+    machine.reading = card(taken=10.5)
+    end(machine.stage(1))
+    assert "2-merge needs" in held(store, job)
+    machine.reading = card()
+    end(machine.stage(2))
+    wait_for(lambda: view(store, job).status == "succeeded")
+
+
+def test_a_stage_that_is_crowded_out_waits_and_one_that_is_not_fails(store, machine):
+    job = queue(store)
+    folder = machine.stage(1)
+    machine.reading = card(taken=9)
+    end(folder, "Step 3 ran out of memory, even with the smallest plan.")
+    assert "game" in held(store, job)
+    assert "queued again" in notes(store, job)[0]
+
+    machine.reading = card()
+    end(machine.stage(2), "Step 3 ran out of memory, even with the smallest plan.")
+    wait_for(lambda: view(store, job).status == "failed")
+
+
+def test_a_job_waits_rather_than_stream_because_of_another_program():
+    assert plan_on(card(budget=4)).streamed_layers
+    wait = decide(card(taken=7))
+    need = float(re.search(r"needs (\S+) GiB", wait.reason)[1])
+    assert not plan_on(decide(card(taken=11 - need - 0.05)).card).streamed_layers
+    assert isinstance(decide(card(taken=11 - need + 0.2)), Wait)
+    assert isinstance(decide(card(taken=7.2, budget=4)), Start)
+
+
+def test_headroom_stays_free_and_a_cap_on_a_large_card_is_not_lowered():
+    desktop = card(taken=2, budget=10).model_copy(update={"headroom_bytes": GIB})
+    assert decide(desktop).card.budget_bytes == 8 * GIB
+    start = decide(card(taken=2, budget=8))
+    assert (start.card.budget_bytes, start.note) == (8 * GIB, None)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_job_waits_for_host_memory_too(index):
+    reason = decide(card(host_free=1), index).reason
+    assert reason.startswith("host memory") and "held by browser (pid 8, 9.0 GiB), editor" in reason
+
+
+def test_a_job_that_waiting_cannot_help_is_started_to_say_why():
+    assert isinstance(decide(card(taken=10, budget=1)), Start)
+
+
+def test_on_a_cpu_the_budget_never_follows_free_memory():
+    cpu = card(budget=30).model_copy(update={"device": "cpu", "host_bytes": None, "free_bytes": 20 * GIB})
+    assert decide(cpu).card.budget_bytes == 30 * GIB
+    assert "browser" in decide(cpu.model_copy(update={"free_bytes": GIB})).reason
+
+
+def test_a_run_with_no_server_waits_too(tmp_path):
+    report = JobReport(job=SPEC, steps=[0, 0], facts=FACTS, notes=[])
+    _, news = next(run_stages(report, Inputs(datasets={}, models={}), Machine(card(taken=9)), tmp_path))
+    assert isinstance(news, Noted) and news.message.startswith("Waiting for GPU memory")

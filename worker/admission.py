@@ -1,0 +1,118 @@
+"""Whether a stage can start beside what else is running now, and with how much memory."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from onecard.pipeline.memory.facts import Facts
+from onecard.pipeline.memory.footprint import GIB, MIB
+from onecard.pipeline.memory.forecast import least_card
+from onecard.pipeline.memory.plan import Plan
+from onecard.pipeline.memory.planner import Planner
+from onecard.pipeline.memory.workload import workload_of
+from onecard.pipeline.protocol import Card, Failed, Noted
+from onecard.pipeline.spec import Job, Training
+from onecard.store.card import CardReading, Holder, held_by
+from onecard.worker.launcher import Launcher
+
+NOISE = 64 * MIB
+"""Even an idle card shows a little memory in use."""
+OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")
+
+
+@dataclass(frozen=True)
+class Start:
+    card: Card
+    note: Noted | None = None
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+    """Follows the words "waiting for"."""
+
+
+def admit(job: Job, index: int, facts: Facts, launcher: Launcher) -> Start | Wait:
+    return _Admission(job, index, facts, launcher.probe(), launcher.host_holders).decide()
+
+
+def crowded_out(failure: Failed, given: Card, reading: CardReading) -> Noted | None:
+    """A note, if a stage that has just ended failed for want of memory that was free when it started."""
+    if OUT_OF_MEMORY.search(failure.message) and _as_it_is(reading).budget_bytes < given.budget_bytes - NOISE:
+        message = f"Another program took the stage's memory, so it is queued again. {held_by(reading.processes)}."
+        return Noted(level="warning", message=message)
+    return None
+
+
+def _as_it_is(reading: CardReading) -> Card:
+    """A CPU's budget stays as it was set, since an exact resume needs the same plan."""
+    if reading.device == "cpu":
+        return reading
+    budget = reading.budget_bytes if reading.spare_bytes + NOISE >= reading.budget_bytes else reading.spare_bytes
+    return reading.model_copy(update={"budget_bytes": budget, "host_bytes": reading.host_free_bytes})
+
+
+@dataclass(frozen=True)
+class _Admission:
+    job: Job
+    index: int
+    facts: Facts
+    reading: CardReading
+    """As a `Card`, it is the machine when nothing else runs."""
+    host_holders: Callable[[], list[Holder]]
+
+    def decide(self) -> Start | Wait:
+        reading, now = self.reading, _as_it_is(self.reading)
+        if not self._will_do(reading):
+            # The budget was lowered after the job was accepted. Waiting cannot help, and the stage will say why.
+            return Start(reading)
+        if reading.device == "cpu":
+            need, _ = least_card(self.job, self.index, self.facts, reading)
+            short = need > reading.spare_bytes
+            return self._wait("host", need, reading.spare_bytes, self.host_holders()) if short else Start(now)
+        if self._will_do(now):
+            return Start(now, self._note(now))
+        if not self._will_do(now.model_copy(update={"host_bytes": reading.host_bytes})):
+            need = self._least(reading, "budget_bytes", reading.budget_bytes)
+            return self._wait("GPU", need, now.budget_bytes, reading.processes)
+        need = self._least(now, "host_bytes", reading.host_bytes or 0)
+        return self._wait("host", need, reading.host_free_bytes, self.host_holders())
+
+    def _will_do(self, card: Card) -> bool:
+        if not isinstance(self.job.stages[self.index], Training):
+            device, host = least_card(self.job, self.index, self.facts, card)
+            return device <= card.budget_bytes and (card.host_bytes is None or host <= card.host_bytes)
+        plan, usual = self._plan(card), self._usual_plan
+        # A stage keeps its plan to the end, and streaming is so slow that waiting is likely to be quicker.
+        return plan is not None and usual is not None and (usual.streamed_layers > 0 or not plan.streamed_layers)
+
+    def _plan(self, card: Card) -> Plan | None:
+        if not isinstance(self.job.stages[self.index], Training):
+            return None
+        return Planner(workload_of(self.job, self.index, self.facts), card).fastest()
+
+    @cached_property
+    def _usual_plan(self) -> Plan | None:
+        return self._plan(self.reading)
+
+    def _least(self, card: Card, field: str, enough: int) -> int:
+        """Of one of the card's limits, to a tenth of a GiB."""
+        sizes = [*range(0, enough, GIB // 10), enough]
+        return sizes[bisect_left(sizes, True, key=lambda size: self._will_do(card.model_copy(update={field: size})))]
+
+    def _wait(self, memory: str, need: int, free: int, holders: Iterable[Holder]) -> Wait:
+        stage = self.job.stage_name(self.index)
+        return Wait(
+            f"{memory} memory: {stage} needs {need / GIB:.1f} GiB, and can have {free / GIB:.1f}. {held_by(holders)}"
+        )
+
+    def _note(self, now: Card) -> Noted | None:
+        if self._plan(now) == self._usual_plan:
+            return None
+        if self._plan(now.model_copy(update={"host_bytes": self.reading.host_bytes})) == self._usual_plan:
+            left, holders = f"{self.reading.host_free_bytes / GIB:.1f} GiB of host memory", self.host_holders()
+        else:
+            left, holders = f"{now.budget_bytes / GIB:.1f} GiB of the GPU", list(self.reading.processes)
+        return Noted(message=f"Other programs leave {left}, so this stage takes a smaller plan. {held_by(holders)}.")
