@@ -1,6 +1,7 @@
 """Models of a real shape with random weights: speed and memory do not depend on what the weights are."""
 
 import random
+import string
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -26,7 +27,7 @@ def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads
 
 
 SHAPES = {
-    "tiny": _shape("llama", 64, 128, 2, 4, 4, 2000),
+    "tiny": _shape("qwen2", 64, 128, 2, 4, 4, 2000),
     "vicuna-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000),
     "llama-1b": _shape("llama", 2048, 5632, 22, 32, 4, 32000),
     "qwen2.5-1.5b": _shape("qwen2", 1536, 8960, 28, 12, 2, 151936) | {"tie_word_embeddings": True},
@@ -35,17 +36,16 @@ SHAPES = {
     "llama-3.1-8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256),
     "qwen2.5-7b": _shape("qwen2", 3584, 18944, 28, 28, 4, 152064),
 }
-WORDS = [f"w{index}" for index in range(1996)]
 
 
 def words(rng: random.Random, count: int) -> str:
-    """Text of exactly `count` tokens."""
-    return "".join(f"{word} " for word in rng.choices(WORDS, k=count))
+    """Text of exactly `count` tokens: the tokenizer has one for each byte."""
+    return "".join(rng.choices(string.ascii_letters + string.digits, k=count))
 
 
 def build_apart(models: list[tuple[str, Path, bool]]) -> None:
     """Each shape, folder and whether it is a classifier, in a process whose CUDA context ends before anything runs."""
-    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as builders:
+    with ProcessPoolExecutor(2, get_context("spawn")) as builders:
         for future in [builders.submit(build, *model) for model in models]:
             future.result()
 
@@ -61,8 +61,9 @@ def build(shape: str, folder: Path, classifier: bool = False) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         auto_class = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
         auto_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
-    tokens = [*SPECIAL, *(f"w{index}" for index in range(config.vocab_size - len(SPECIAL)))]
-    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    torch.cuda.empty_cache()
+    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     named = dict(zip(("unk_token", "bos_token", "eos_token", "pad_token"), SPECIAL, strict=True))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)

@@ -30,6 +30,7 @@ def workloads(classifier: Path, steps: int) -> dict[str, tuple[str, list[dict]]]
     ragged = [min(512, max(16, int(150 * rng.lognormvariate(0, 0.7)))) for _ in range(64 * steps)]
     return {
         "ppo-7b": ("episodes", [quick_reward, ppo]),
+        "ppo-7b-fp16": ("episodes", [quick_reward, ppo]),
         "ppo-7b-critic": ("episodes", [quick_reward, ppo | {"critic": "adapter"}]),
         "ppo-7b-visitor": ("episodes", [ppo | {"reward": {"model": str(classifier)}}]),
         "sft-ragged": ("tokens", sft(ragged)),
@@ -56,7 +57,6 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=list(workloads(Path(), 1)))
     parser.add_argument("--shape", choices=list(SHAPES), default="vicuna-7b", help="'tiny' rehearses on a CPU")
     parser.add_argument("--memory", type=float, default=11, help="GiB, the CUDA context included")
-    parser.add_argument("--precision", default="auto", help="fp16 takes the path of a card older than Ampere")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--weights", type=Path, help="a folder that keeps the random weights between runs")
     arguments = parser.parse_args()
@@ -70,8 +70,12 @@ def main() -> None:
         build_apart([(arguments.shape, model, False), *[(arguments.shape, classifier, True)] * visits])
         for name in arguments.workloads:
             unit, stages = workloads(classifier, arguments.steps)[name]
-            job = {"model": str(model), "template": "none", "quantization": "nf4", "precision": arguments.precision}
+            precision = "fp16" if name.endswith("fp16") else "auto"  # The path of a card older than Ampere.
+            job = {"model": str(model), "template": "none", "quantization": "nf4", "precision": precision}
             folders, _ = orders(job | {"stages": stages}, Path(scratch) / name, card)
+            # The PPO workloads need some reward adapter, and one will do for all.
+            if len(folders) > 1 and (trained := next(Path(scratch).glob("ppo-*/1-reward/adapter"), None)):
+                (folders.pop(0).path / "adapter").symlink_to(trained)
             runs = list(map(measure, folders))
             report(name, unit, stages[-1].get("batch_size", 0), runs[-1])
 

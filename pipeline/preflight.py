@@ -9,7 +9,6 @@ from onecard.pipeline.data.dataset import describe
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.facts import Facts
 from onecard.pipeline.memory.planner import settle
-from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.protocol import (
     Answer,
     Check,
@@ -34,7 +33,7 @@ def check_job(check: CheckJob) -> JobReport:
     job = settle(check.job, Facts(shapes=shapes), check.card)
     for location in check.inputs.models.values():
         require_weights(location)
-    facts, steps, notes = Facts(shapes=shapes), [0] * len(job.stages), []
+    facts, notes = Facts(shapes=shapes), []
     for index, stage in enumerate(job.stages):
         if isinstance(stage, Training):
             where, order = (
@@ -47,9 +46,8 @@ def check_job(check: CheckJob) -> JobReport:
                 raise JobError(f"{where}: {error}") from error
             if data.lengths:
                 facts.lengths[index] = data.lengths
-            steps[index] = workload_of(job, index, facts).steps
             notes += [f"{where}, {note}" for note in data.notes]
-    return JobReport(job=job, steps=steps, facts=facts, notes=notes)
+    return JobReport(job=job, facts=facts, notes=notes)
 
 
 def check_models(check: CheckModels) -> ModelsReport:

@@ -233,8 +233,6 @@ class JobReport(Record):
     answer: Literal["job"] = "job"
     job: Job
     """The job with every `auto` that depends on the card settled. This is the one to store and run."""
-    steps: list[int]
-    """For each stage; 0 for one that does not train."""
     facts: Facts
     """Whether the job fits is for `forecast` to say, from these."""
     notes: list[str]

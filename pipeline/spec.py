@@ -116,8 +116,6 @@ class Ppo(Training):
     """Episodes per optimiser step; by default the whole batch."""
     beta: float = Field(0.05, ge=0, le=100)
     """Weight of the KL penalty."""
-    scale_scores: bool = True
-    """Divide scores by their standard deviation in the first rollout, if that is over 1, so `beta` suits any reward."""
     adaptive_kl: bool = False
     """Steer `beta` so that the KL to the reference approaches `kl_target`."""
     kl_target: float = Field(6.0, gt=0)

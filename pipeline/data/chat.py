@@ -51,7 +51,7 @@ class Chat:
         if template != "auto" or not tokenizer.chat_template:
             if tokenizer.eos_token is None:
                 raise JobError(f"The tokenizer of {tokenizer.name_or_path} has no end token, so no reply could stop.")
-            adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+            adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
             body = BUILT_IN_TEMPLATES["plain" if template == "auto" else template]
             tokenizer.chat_template = "{{ bos_token }}" * adds_bos + body
         self._lead_in, self.closing = self._surroundings_of_a_reply()

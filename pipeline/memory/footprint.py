@@ -13,10 +13,12 @@ MIB, GIB = 2**20, 2**30
 CUDA_CONTEXT = 900 * MIB
 """What the driver and its libraries take, which torch's own cap does not count."""
 CUDA_WORKSPACES = 128 * MIB
-PROCESS = {"cuda": 2 * GIB, "cpu": 600 * MIB}
+PROCESS = {"cuda": 1792 * MIB, "cpu": 600 * MIB}
 """Host memory of Python, torch and their libraries."""
 ROUNDING = 0.03
 """What the allocator holds beyond the live tensors, as a share of them."""
+LEAST_ROUNDING = 256 * MIB
+"""Loading leaves gaps between the weights, whatever the model's size."""
 PROBE_ROWS, PROBE_TOKENS = 4, 128
 """The rows on which a reloaded artifact is compared."""
 
@@ -40,8 +42,9 @@ class Usage:
         return sum(vars(self).values())
 
     def with_context(self, card: Card) -> "Usage":
-        fixed = CUDA_CONTEXT + CUDA_WORKSPACES if card.device == "cuda" else PROCESS["cpu"]
-        return replace(self, context=fixed + int(self.total * ROUNDING))
+        if card.device == "cpu":
+            return replace(self, context=PROCESS["cpu"])
+        return replace(self, context=CUDA_CONTEXT + CUDA_WORKSPACES + max(int(self.total * ROUNDING), LEAST_ROUNDING))
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,8 @@ class Footprint:
 
     @cached_property
     def phases(self) -> dict[str, Usage]:
-        phases = {
-            "learn": self.learn(),
-            "step": self.step(),
-            "check": checking(self.work.shape, self.work.number_bytes, self.work.adapter_parameters, self.card),
-        }
+        check = checking(self.work.shape, self.work.number_bytes, quantized=self.work.quantized)
+        phases = {"learn": self.learn(), "step": self.step(), "check": check.with_context(self.card)}
         if self.work.episodes:
             return {"rollout": self.rollout(), "score": self.score(), "estimate": self.estimate()} | phases
         return phases
@@ -132,7 +132,7 @@ class Footprint:
             + self._streamed_bytes
         )
         checkpoint = 3 * self._gradient_bytes
-        return PROCESS[self.card.device] + examples + activations + int(1.1 * waiting) + checkpoint
+        return PROCESS[self.card.device] + examples + activations + int(1.05 * waiting) + checkpoint
 
     def _beside_resident(self, **extra: int) -> Usage:
         return Usage(**{item: size + extra.get(item, 0) for item, size in vars(self._resident).items()}).with_context(
@@ -179,7 +179,7 @@ class Footprint:
         if (guest := self.work.guest) is None:
             return 0
         size = self.work.number_bytes
-        adapter = 0 if self.work.stage.reward else 4 * guest.shape.layers * guest.shape.layer_width * self.work.rank  # type: ignore[attr-defined]
+        adapter = 4 * guest.shape.layers * guest.shape.layer_width * self.work.rank * guest.adapted
         return (
             guest.shape.weight_bytes(size, quantized=guest.quantized) - guest.shape.output_parameters * size + adapter
         )
@@ -219,18 +219,16 @@ class Footprint:
         return rows * self.work.shape.vocabulary * 4 * fp32_copies
 
 
-def checking(shape: Shape, number_bytes: int, adapter_parameters: int, card: Card) -> Usage:
-    """The comparison of a reloaded artifact, whose parts visit the device one at a time."""
+def checking(shape: Shape, number_bytes: int, *, quantized: bool) -> Usage:
+    """The comparison of a reloaded artifact, whose parts visit the device one at a time. Without the context."""
     tokens = PROBE_ROWS * PROBE_TOKENS
-    layer = shape.layer_parameters * number_bytes + 2 * _unpacked(shape, number_bytes)
-    # peft copies the embeddings in order to put a trained row in.
-    weights = max(layer, 2 * shape.embedding_parameters * number_bytes)
-    return Usage(
-        weights=weights if card.device == "cuda" else shape.parameters * shape.stored_bytes + weights,
-        adapters=4 * adapter_parameters,
-        activations=Activations(shape, number_bytes, tokens, tokens, PROBE_TOKENS, packed=False).forward,
-        logits=shape.vocabulary * (tokens * number_bytes + 2 * 4 * PROBE_TOKENS),
-    ).with_context(card)
+    layer = Activations(shape, number_bytes, tokens, tokens, PROBE_TOKENS, shape.packable)
+    in_layer = shape.layer_parameters * number_bytes + 2 * _unpacked(shape, number_bytes) * quantized
+    logits = shape.vocabulary * tokens * number_bytes
+    return _larger(
+        Usage(weights=in_layer, activations=layer.forward + layer.stream),
+        Usage(weights=shape.embedding_parameters * number_bytes, activations=layer.stream, logits=logits),
+    )
 
 
 def _unpacked(shape: Shape, number_bytes: int) -> int:

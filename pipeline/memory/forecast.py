@@ -1,17 +1,20 @@
 """A whole job's memory, disk and time, before it runs; and if it does not fit, changes that would."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from onecard.pipeline.memory.facts import Facts, Shape
-from onecard.pipeline.memory.footprint import GIB, PROCESS, Usage, checking
+from onecard.pipeline.memory.footprint import MIB, PROCESS, Usage, checking
 from onecard.pipeline.memory.plan import Plan
-from onecard.pipeline.memory.planner import Planner, settle
-from onecard.pipeline.memory.workload import max_length, workload_of
+from onecard.pipeline.memory.planner import Planner, settle, shortfall
+from onecard.pipeline.memory.workload import max_length, number_bytes, workload_of
 from onecard.pipeline.protocol import Card, Record
 from onecard.pipeline.spec import Job, Ppo, Training
 
 SHARD_BYTES = 10**9
 """Of a merged model, how much is in memory at one time."""
+MERGE_CONTEXT = {"cuda": 850 * MIB, "cpu": PROCESS["cpu"]}
+"""A merge loads far fewer kernels than training does, and leaves no gaps."""
 DISK_SPEED = 5e8
 START_SECONDS = 10
 
@@ -54,7 +57,11 @@ def forecast(job: Job, facts: Facts, card: Card, pace: Mapping[str, float] | Non
     stages = [_stage(job, index, facts, card, pace or {}) for index in range(len(job.stages))]
     problems = [f"Stage {stage.name} does not fit: {stage.problem}" for stage in stages if stage.problem]
     changes = list(_changes_that_fit(job, facts, card)) if problems else []
-    remedy = f"It fits with {', or with '.join(changes)}." if changes else "It needs a smaller model, or more memory."
+    remedy = (
+        f"It fits with {', or with '.join(changes)}."
+        if changes
+        else "No one setting makes it fit. Try a smaller model."
+    )
     return Forecast(
         fits=not problems,
         budget_bytes=card.budget_bytes,
@@ -107,13 +114,11 @@ def _stage(job: Job, index: int, facts: Facts, card: Card, pace: Mapping[str, fl
 
 def _merge(job: Job, index: int, shape: Shape, card: Card) -> StageForecast:
     adapter, size = shape.layers * shape.layer_width * job.lora.rank, shape.parameters * shape.stored_bytes
-    usage = checking(shape, 4 if job.precision == "fp32" else 2, adapter, card)
-    host = PROCESS[card.device] + 2 * min(size, SHARD_BYTES) + 8 * shape.largest_matrix + 8 * adapter
-    problem = None
-    if usage.total > card.budget_bytes:
-        problem = f"it needs {usage.total / GIB:.1f} GiB, and the budget is {card.budget_bytes / GIB:.1f} GiB."
-    elif card.device == "cuda" and card.host_bytes is not None and host > card.host_bytes:
-        problem = f"it needs {host / GIB:.1f} GiB of host memory, and {card.host_bytes / GIB:.1f} GiB is available."
+    usage = checking(shape, number_bytes(job), quantized=False)
+    usage = replace(usage, context=MERGE_CONTEXT[card.device])
+    host = PROCESS[card.device] + min(size, SHARD_BYTES) + 8 * shape.largest_matrix + 8 * adapter
+    host += shape.embedding_parameters * shape.stored_bytes  # If the end token has a trained row.
+    problem = shortfall(usage.total, host, card)
     return StageForecast(
         name=job.stage_name(index),
         kind="merge",
@@ -136,9 +141,7 @@ def _file_seconds(shape: Shape, times: int) -> float:
 
 
 def _fits(job: Job, facts: Facts, card: Card) -> bool:
-    needs = [least_card(job, index, facts, card) for index in range(len(job.stages))]
-    host_limit = card.host_bytes if card.device == "cuda" else None
-    return all(device <= card.budget_bytes and (host_limit is None or host <= host_limit) for device, host in needs)
+    return not any(shortfall(*least_card(job, index, facts, card), card) for index in range(len(job.stages)))
 
 
 def _changes_that_fit(job: Job, facts: Facts, card: Card) -> Iterator[str]:

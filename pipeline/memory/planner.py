@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from onecard.pipeline.errors import JobError
@@ -23,6 +23,8 @@ UNEVEN_BATCH = 1.5
 MOST_CELLS_PER_TOKEN = 2
 HOST_PRICE = 0.02
 """The share of a step's time that a GiB of host memory has to save: the machine is someone's desktop too."""
+POLITE_HOST_BYTES = 10 * GIB
+"""Such machines often have 16 GiB. More than this is taken in order to fit, and never for speed."""
 SHRINK = 0.85
 
 
@@ -42,6 +44,19 @@ def settle(job: Job, facts: Facts, card: Card) -> Job:
     return job.model_copy(update=settled)
 
 
+def shortfall(device_bytes: int, host_bytes: int, card: Card) -> str | None:
+    """In words, if the card or its host has too little."""
+    if device_bytes > card.budget_bytes:
+        return f"it needs {_gib(device_bytes, math.ceil)}, and the budget is {_gib(card.budget_bytes, math.floor)}."
+    if card.device == "cuda" and card.host_bytes is not None and host_bytes > card.host_bytes:
+        return f"it needs {_gib(host_bytes, math.ceil)} of host memory, and has {_gib(card.host_bytes, math.floor)}."
+    return None
+
+
+def _gib(size: int, rounded: Callable[[float], int]) -> str:
+    return f"{rounded(size / GIB * 10) / 10} GiB"
+
+
 @dataclass(frozen=True)
 class Planner:
     work: Workload
@@ -54,11 +69,12 @@ class Planner:
         return Timing(self.work, plan, self.card).step_seconds()
 
     def fits(self, plan: Plan) -> bool:
-        return self.footprint(plan).peak <= self.card.budget_bytes and self._fits_the_host(plan)
+        footprint = self.footprint(plan)
+        return not shortfall(footprint.peak, footprint.host_bytes, self.card)
 
     def plan(self) -> Plan:
         if (plan := self.fastest()) is None:
-            raise JobError(self.shortfall())
+            raise JobError(f"This stage does not fit: {self.shortfall()}")
         return plan
 
     def fastest(self) -> Plan | None:
@@ -72,12 +88,9 @@ class Planner:
         plans = [*self._residencies(), *self._streamings()]
         return min([plan for plan in plans if self._fits_the_host(plan)] or plans[:1], key=self._peak)
 
-    def shortfall(self) -> str:
+    def shortfall(self) -> str | None:
         footprint = self.footprint(self.smallest())
-        if footprint.peak > self.card.budget_bytes:
-            return f"it needs {footprint.peak / GIB:.1f} GiB, and the budget is {self.card.budget_bytes / GIB:.1f} GiB."
-        host = (self.card.host_bytes or 0) / GIB
-        return f"it needs {footprint.host_bytes / GIB:.1f} GiB of host memory, and {host:.1f} GiB is available."
+        return shortfall(footprint.peak, footprint.host_bytes, self.card)
 
     def shrink(self, plan: Plan) -> Plan | None:
         """A smaller plan, for when memory ran out all the same."""
@@ -85,15 +98,15 @@ class Planner:
         smaller = tighter.fastest() or self.smallest()
         return smaller if smaller != plan and self._peak(smaller) <= self._peak(plan) else None
 
-    def _cost(self, plan: Plan) -> float:
-        return self.seconds(plan) * (1 + HOST_PRICE * self.footprint(plan).host_bytes / GIB)
+    def _cost(self, plan: Plan) -> tuple[bool, float]:
+        host = self.footprint(plan).host_bytes
+        return host > POLITE_HOST_BYTES, self.seconds(plan) * (1 + HOST_PRICE * host / GIB)
 
     def _peak(self, plan: Plan) -> int:
         return self.footprint(plan).peak
 
     def _fits_the_host(self, plan: Plan) -> bool:
-        limit = self.card.host_bytes if self.card.device == "cuda" else None
-        return limit is None or self.footprint(plan).host_bytes <= limit
+        return not shortfall(0, self.footprint(plan).host_bytes, self.card)
 
     def _residencies(self) -> Iterator[Plan]:
         """For each choice of what waits on the host, its smallest plan."""

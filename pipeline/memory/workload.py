@@ -19,6 +19,8 @@ class Guest:
     name: str
     shape: Shape
     quantized: bool
+    adapted: bool
+    """Whether it is a reward stage's adapter on that base."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,10 @@ class Workload:
         return self.shape.layers * self.shape.layer_width * self.rank
 
 
+def number_bytes(job: Job) -> int:
+    return 4 if job.precision == "fp32" else 2
+
+
 def base_name(job: Job, index: int) -> str:
     stage = job.stages[index]
     return stage.model if isinstance(stage, Reward) and stage.model else job.model
@@ -94,7 +100,7 @@ def workload_of(job: Job, index: int, facts: Facts) -> Workload:
         stage=stage,
         shape=shape,
         lengths=_lengths(stage, shape, facts.lengths.get(index), sum(facts.rows.get(name, 0) for name in stage.data)),
-        number_bytes=4 if job.precision == "fp32" else 2,
+        number_bytes=number_bytes(job),
         quantized=job.quantization == "nf4",
         rank=job.lora.rank,
         guest=_guest(job, index, stage, facts) if isinstance(stage, Ppo) else None,
@@ -124,7 +130,7 @@ def _guest(job: Job, index: int, stage: Ppo, facts: Facts) -> Guest | None:
     if stage.reward:
         shape = facts.shapes[stage.reward.model]
         large = shape.parameters >= SMALLEST_QUANTIZED_CLASSIFIER
-        return Guest(name=stage.reward.model, shape=shape, quantized=quantized and large)
+        return Guest(name=stage.reward.model, shape=shape, quantized=quantized and large, adapted=False)
     name = base_name(job, job.source(("reward",), before=index))
     # An adapter has to meet its base as it was trained on it.
-    return None if name == job.model else Guest(name=name, shape=facts.shapes[name], quantized=quantized)
+    return None if name == job.model else Guest(name=name, shape=facts.shapes[name], quantized=quantized, adapted=True)

@@ -71,7 +71,7 @@ def _leave(homes: list[tuple[Tensor, Tensor]], *_: object) -> None:
 
 def _converted(tensor: Tensor, device: Device) -> Tensor:
     is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-    return tensor.data.to(device.place).to(device.dtype if is_weight else tensor.dtype)
+    return tensor.data.to(device.place, device.dtype if is_weight else tensor.dtype)
 
 
 def _matrix(linear: nn.Linear | Conv1D, device: Device) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft import PeftModel, get_peft_model_state_dict
+from peft.tuners.trainable_tokens.layer import TrainableTokensLayer
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -52,7 +53,11 @@ def with_adapter(folder: Path, base: str) -> Any:
         model = load_stock(AutoModelForSequenceClassification, base, fresh=(f"{SCORE}.weight",), **options)
     else:
         model = load_stock(AutoModelForCausalLM, base)
-    return PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    for module in adapted.modules():
+        if isinstance(module, TrainableTokensLayer):
+            module.merge()  # Or each forward pass would copy all the embeddings, on the device.
+    return adapted
 
 
 @torch.no_grad()

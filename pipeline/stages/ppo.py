@@ -58,8 +58,6 @@ class PpoStage(AdapterStage):
         trained = dict.fromkeys([*self.policy.tensors(), *self.critic.tensors(), *self.value_head.tensors()])
         self.optimiser = Optimiser(list(trained), stage, self.device, eps=1e-5)
         self.controls["beta"] = stage.beta
-        if not stage.scale_scores:
-            self.controls["spread"] = 1.0
         self.minibatch_size = stage.minibatch_size or stage.batch_size
         self.steps_twice = stage.ppo_epochs > 1 or self.minibatch_size < stage.batch_size
         self.sampling = Sampling(
@@ -75,11 +73,9 @@ class PpoStage(AdapterStage):
         with self.device.phase("score"):
             scores = self.score(episodes)
         with self.device.phase("estimate"):
-            spread = self.controls.get("spread") or max(1.0, scores.std(correction=0).item())
-            experience = self.estimate_advantages(episodes, scores / spread, beta)
+            experience = self.estimate_advantages(episodes, scores, beta)
         with self.device.phase("learn"):
             learnt = self.learn(experience, step)
-        self.controls["spread"] = spread
         if stage.adaptive_kl and np.isfinite(experience.kl):
             beta_next = losses.adapted_beta(beta, experience.kl, stage.kl_target, len(episodes), stage.kl_horizon)
             self.controls["beta"] = beta_next

@@ -69,8 +69,9 @@ def train_adapter(context: Context, stage: Training, build: Callable[[Prepared],
     for note in prepared.notes if prepared.rows_read >= MOST_ROWS else ():
         context.folder.append_event(Noted(message=note))
 
+    fitting = Fitting(prepared.planner, prepared.plan, device, context.folder)
+
     def train(draft: Path) -> tuple[Metrics, Probe]:
-        fitting = Fitting(prepared.planner, prepared.plan, device, context.folder)
         algorithm = fitting.attempt("Loading", lambda: build(replace(prepared, plan=fitting.plan)))
         loop = Loop(algorithm, stage, fitting, context.folder, context.stop)
         return loop.run(), loop.attempt("Saving", partial(algorithm.export, draft))
@@ -79,8 +80,7 @@ def train_adapter(context: Context, stage: Training, build: Callable[[Prepared],
         metrics, probe = train(draft)
         context.folder.write(PROBE, probe)
         device.release()
-        with device.phase("check"):
-            gap = verify_adapter(draft, prepared.base, probe, device, quantized=prepared.planner.work.quantized)
-        return metrics | {"reload_gap": gap} | {key: n for key, n in device.take_counts().items() if "check" in key}
+        check = partial(verify_adapter, draft, prepared.base, probe, device, quantized=prepared.planner.work.quantized)
+        return metrics | {"reload_gap": fitting.attempt("The check of the saved adapter", check)}
 
     return context.produce(ADAPTER, make)

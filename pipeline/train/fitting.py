@@ -26,6 +26,7 @@ class Fitting:
     def __post_init__(self) -> None:
         # A stage holds what it said that it would, and leaves the rest of the budget to others.
         self.device.cap(self.planner.footprint(self.plan).peak)
+        self._has_whole_budget = False
 
     def attempt(self, what: str, work: Callable[[], T], start_over: Callable[[], None] = lambda: None) -> T:
         """Does the work, under ever smaller plans if it must."""
@@ -35,15 +36,17 @@ class Fitting:
             except torch.OutOfMemoryError as error:
                 print(error)
             # Out here, the traceback no longer holds the failed attempt's tensors.
-            if (smaller := self.planner.shrink(self.plan)) is None:
+            smaller = self.planner.shrink(self.plan)
+            if smaller is None and self._has_whole_budget:
                 raise JobError(
                     f"{what} ran out of memory, even with the smallest plan. Lower max_length, "
                     "or check whether another program is using the card, and resume the job."
                 )
-            self.plan = smaller
+            self.plan, self._has_whole_budget = smaller or self.plan, True
             self.device.release()
             self.device.cap(self.planner.card.budget_bytes)
             start_over()
-            size = self.planner.footprint(smaller).peak / GIB
-            message = f"{what} ran out of memory, and starts again under a smaller plan, of {size:.1f} GiB."
+            size = self.planner.footprint(self.plan).peak / GIB
+            how = f"under a smaller plan, of {size:.1f} GiB" if smaller else "with the whole budget"
+            message = f"{what} ran out of memory, and starts again {how}."
             self.folder.append_event(Noted(level="warning", message=message))

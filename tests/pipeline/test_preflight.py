@@ -6,6 +6,7 @@ import pytest
 
 from onecard.pipeline import preparation
 from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.forecast import forecast
 from onecard.pipeline.spec import parse_job
 from tests.tiny import save_tiny_classifier, save_tiny_model
 from tests.workbench import MERGE, conversations, ppo, prompts, reward, sft
@@ -80,11 +81,12 @@ def test_a_weights_file_that_was_cut_short(job, tmp_path):
 
 def test_steps_follow_from_the_data(job):
     by_epoch = {"steps": None, "epochs": 2, "batch_size": 5}
-    assert job(sft(**by_epoch), reward(), ppo(**by_epoch), MERGE).report.steps == [6, 2, 3, 0]
+    bench = job(sft(**by_epoch), reward(), ppo(**by_epoch), MERGE)
+    assert [stage.steps for stage in forecast(bench.job, bench.report.facts, bench.card).stages] == [6, 2, 3, 0]
 
 
 def test_a_large_dataset_is_judged_by_its_start_but_trained_on_whole(job, monkeypatch):
     monkeypatch.setattr(preparation, "MOST_ROWS", 5)
     bench = job(sft(steps=None, data=conversations(18)))
     bench.run()
-    assert (bench.report.steps, bench.events(0, "started")[0].steps) == ([0], 3)
+    assert (bench.report.facts.lengths, bench.events(0, "started")[0].steps) == ({}, 3)

@@ -49,6 +49,6 @@ def queue(store, spec=SPEC, *, owner="admin", key=None):
     return store.jobs.add(
         Submission(owner=owner, job=spec, idempotency_key=key),
         Inputs(datasets={}, models={}),
-        JobReport(job=spec, steps=[0, 0], facts=FACTS, notes=[]),
+        JobReport(job=spec, facts=FACTS, notes=[]),
         forecast(spec, FACTS, card(), store.paces.of(card().name)),
     )

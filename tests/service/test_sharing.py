@@ -170,6 +170,6 @@ def test_on_a_cpu_the_budget_never_follows_free_memory():
 
 
 def test_a_run_with_no_server_waits_too(tmp_path):
-    report = JobReport(job=SPEC, steps=[0, 0], facts=FACTS, notes=[])
+    report = JobReport(job=SPEC, facts=FACTS, notes=[])
     _, news = next(run_stages(report, Inputs(datasets={}, models={}), Machine(card(taken=9)), tmp_path))
     assert isinstance(news, Noted) and news.message.startswith("Waiting for GPU memory")
