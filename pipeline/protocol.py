@@ -104,6 +104,8 @@ class Noted(Timed):
 class Failed(Timed):
     type: Literal["failed"] = "failed"
     message: str
+    out_of_memory: bool = False
+    """On the device. The stage may do better when other programs hold less of it."""
 
 
 Event = Annotated[Started | Stepped | Checkpointed | Noted | Failed, Field(discriminator="type")]

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from onecard.pipeline.errors import JobError
+from onecard.pipeline.errors import OutOfMemory
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.memory.footprint import GIB
 from onecard.pipeline.memory.plan import Plan
@@ -38,7 +38,7 @@ class Fitting:
             # Out here, the traceback no longer holds the failed attempt's tensors.
             smaller = self.planner.shrink(self.plan)
             if smaller is None and self._has_whole_budget:
-                raise JobError(
+                raise OutOfMemory(
                     f"{what} ran out of memory, even with the smallest plan. Lower max_length, "
                     "or check whether another program is using the card, and resume the job."
                 )
