@@ -40,7 +40,7 @@ CASES = {
     "grid-1b": Case("llama-1b", 100, 60, 6, batch_size=48, critic="adapter"),
     "grid-1.5b-fp16": Case("qwen2.5-1.5b", 300, 40, 8, "fp16", batch_size=24),
     "grid-phi-3": Case("phi-3-mini", 700, 50, 6, batch_size=12, stages="sft reward ppo"),
-    "grid-7b-long": Case("vicuna-7b", 3500, 500, 8, batch_size=2, stages="sft reward"),
+    "grid-7b-long": Case("vicuna-7b", 3500, 500, 8, batch_size=2, stages="sft merge"),
     "grid-7b-streamed": Case("vicuna-7b", 120, 8, 4.5, batch_size=4, stages="sft reward ppo"),
 }
 

@@ -35,6 +35,11 @@ class Card(Record):
     host_bytes: int | None = None
     """Host memory that a stage may use beside a GPU's, if there is a limit."""
 
+    @property
+    def has_bf16(self) -> bool:
+        """By capability: torch says that Turing supports bf16, and then emulates it."""
+        return self.device == "cuda" and (self.capability or (0, 0)) >= (8, 0)
+
 
 class DataFile(Record):
     path: Path
@@ -225,10 +230,16 @@ class Skipped(Record):
 
 class DatasetReport(Record):
     answer: Literal["dataset"] = "dataset"
-    kinds: list[DataKind]
+    rows_by_kind: dict[DataKind, int]
+    """Only the kinds that the file serves."""
     rows: int
+    """Like `skipped` and `preview`, for the richest kind that most rows serve."""
     skipped: Skipped
     preview: list[dict[str, object]]
+
+    @property
+    def kinds(self) -> list[DataKind]:
+        return list(self.rows_by_kind)
 
 
 class JobReport(Record):

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import signal
 import sys
 import threading
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from onecard.pipeline.errors import JobError, OutOfMemory
+from onecard.pipeline.errors import JobError, is_out_of_memory
 from onecard.pipeline.protocol import EXIT_STOPPED, Failed, StageFolder
 
 ENVIRONMENT = {
@@ -37,9 +36,7 @@ def _run(folder: StageFolder, stop: threading.Event) -> int:
         return EXIT_STOPPED
     except Exception as error:
         message = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
-        # The driver and cuBLAS have errors of their own, for memory that they take outside torch's allocator.
-        starved = isinstance(error, RuntimeError) and bool(re.search("out of memory|ALLOC_FAILED", message))
-        folder.append_event(Failed(message=message, out_of_memory=starved or isinstance(error, OutOfMemory)))
+        folder.append_event(Failed(message=message, out_of_memory=is_out_of_memory(error)))
         raise
     return 0
 

@@ -48,11 +48,14 @@ class Classifier(Settings):
     """Any sequence classifier, on any backbone."""
     label: Name | None = None
     """The label to reward, when the classifier has several. The score is its log-odds."""
+    quantization: Literal["auto", "nf4", "none"] = "auto"
+    """`auto` is `none` under a billion parameters. A larger one takes the job's setting, `auto` by its own size."""
 
 
 class Training(Settings):
     data_kind: ClassVar[DataKind]
 
+    kind: str
     data: Datasets = Field(min_length=1)
     """One dataset or several."""
     eval_data: Datasets = []
@@ -98,8 +101,8 @@ class Reward(Training):
 class Ppo(Training):
     data_kind = "prompts"
     kind: Literal["ppo"] = "ppo"
-    batch_size: int = Field(64, ge=1, le=8192)
-    """Episodes per update."""
+    batch_size: int = Field(64, ge=2, le=8192)
+    """Episodes per update. They are compared with each other, so there are two at least."""
     learning_rate: float = Field(1e-4, gt=0, le=1)
     """Peak rate, on the same schedule as the other stages."""
     reward: Classifier | None = None
@@ -116,6 +119,8 @@ class Ppo(Training):
     """Episodes per optimiser step; by default the whole batch."""
     beta: float = Field(0.05, ge=0, le=100)
     """Weight of the KL penalty."""
+    scale_scores: bool = True
+    """Divide scores by twice their standard deviation in the first rollout, if that is over 1."""
     adaptive_kl: bool = False
     """Steer `beta` so that the KL to the reference approaches `kl_target`."""
     kl_target: float = Field(6.0, gt=0)
@@ -212,7 +217,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     match problem["type"]:
         case "union_tag_invalid":
             kind = problem["ctx"]["tag"][:100]
-            message = f"unknown kind {kind!r}. {_suggest(kind, STAGE_KINDS)}"
+            message = f"unknown kind {kind!r}. Use one of: {', '.join(STAGE_KINDS)}."
         case "union_tag_not_found":
             message = f"'kind' is missing. Use one of: {', '.join(STAGE_KINDS)}."
         case _:

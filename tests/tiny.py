@@ -27,10 +27,13 @@ FAMILIES = {
 }
 
 
-def tiny_tokenizer(special=SPECIAL, *, adds_bos=True):
+def tiny_tokenizer(special=SPECIAL, *, adds_bos=True, merges=()):
     """One token a byte. Like many real ones, it pads with its end token."""
-    vocabulary = {token: index for index, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    vocabulary = {
+        token: index
+        for index, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)])
+    }
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(merges)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(special)

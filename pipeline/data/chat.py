@@ -43,6 +43,20 @@ BUILT_IN_TEMPLATES = {
 }
 
 
+class TemplateRefusal(JobError):
+    pass
+
+
+def render(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
+    """A conversation that ends with the user's turn is rendered up to where the reply starts."""
+    turns = [{"role": message.role, "content": message.content} for message in messages]
+    asks = messages[-1].role != "assistant"
+    try:
+        return cast(str, tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise TemplateRefusal(f"the chat template says: {error}") from error
+
+
 class Chat:
     """A tokenizer and the template that a job chose for it."""
 
@@ -59,16 +73,22 @@ class Chat:
         self.stop_tokens = sorted({self.end_token, tokenizer.eos_token_id} - {None})
 
     def render(self, messages: Messages) -> str:
-        """A conversation that ends with the user's turn is rendered up to where the reply starts."""
-        turns = [{"role": message.role, "content": message.content} for message in messages]
-        asks = messages[-1].role != "assistant"
-        return cast(str, self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
+        return render(self.tokenizer, messages)
 
     def encode(self, messages: Messages) -> Ids:
-        ids = self._tokenize(self.render(messages))
-        # The template writes the BOS. A raw prompt may have brought its own.
-        doubled = len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id
-        return ids[1:] if doubled else ids
+        return self._tokenize(self.render(messages))
+
+    def encode_reply(self, messages: Messages) -> tuple[Ids, int]:
+        """The tokens of a conversation that ends with a reply, and where that reply starts."""
+        asked, answered = self.render(messages[:-1]), self.render(messages)
+        prompt, ids = self._tokenize(asked), self._tokenize(answered)
+        start = shared_prefix(prompt, ids)
+        if start < len(prompt) and answered.startswith(asked):
+            # A token spans the boundary. The policy is given the prompt's own tokens, so it must learn to follow those.
+            apart = np.concatenate([prompt, self._tokenize(answered.removeprefix(asked))])
+            if self.tokenizer.decode(apart.tolist()) == self.tokenizer.decode(ids.tolist()):
+                return apart, len(prompt)
+        return ids, start
 
     def decode(self, ids: Ids) -> str:
         return cast(str, self.tokenizer.decode(ids.tolist(), skip_special_tokens=True))
@@ -79,9 +99,8 @@ class Chat:
 
     def last_reply(self, messages: Messages) -> tuple[Ids, int]:
         """The tokens up to the last reply's end token, and where that reply starts."""
-        ids = self.encode(messages)
-        ids = ids[: np.flatnonzero(ids == self.end_token).max(initial=-1) + 1]
-        return ids, shared_prefix(self.encode(messages[:-1]), ids)
+        ids, start = self.encode_reply(messages)
+        return ids[: np.flatnonzero(ids == self.end_token).max(initial=-1) + 1], start
 
     def finish(self, prompt: Ids, reply: Ids) -> Ids:
         """A sampled reply as the template would close it, which is how the reward model learnt to read one."""
@@ -102,10 +121,17 @@ class Chat:
         tokenizer.pad_token = specials[0] if specials else max(spare, key=lambda token: (len(token), token))
 
     def _tokenize(self, text: str) -> Ids:
-        return np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+        ids = np.array(self.tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+        # The template writes the BOS. A raw prompt may have brought its own.
+        return ids[1:] if len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id else ids
 
     def _without_stop(self, reply: Ids) -> Ids:
-        return reply[:-1] if self.ended(reply) else reply
+        """Nor with what the template puts just before it, such as Llama 2's space."""
+        if not self.ended(reply):
+            return reply
+        lead_out = self.closing[: self.closing.tolist().index(self.end_token)]
+        start = len(reply) - 1 - len(lead_out)
+        return reply[:start] if start >= 0 and np.array_equal(reply[start:-1], lead_out) else reply[:-1]
 
     def _surroundings_of_a_reply(self) -> tuple[str, Ids]:
         """What the template puts between a prompt and the reply's first word, and after its last."""

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
-from jinja2 import TemplateError
 
-from onecard.pipeline.data.chat import Chat
+from onecard.pipeline.data.chat import Chat, TemplateRefusal
 from onecard.pipeline.data.rows import Conversation, Message, Pair, Prompt, Row
 from onecard.pipeline.data.tokens import Tokens, shared_prefix
 from onecard.pipeline.protocol import SkippedRow
@@ -50,10 +49,8 @@ def tokenize(rows: Iterable[Row | SkippedRow], chat: Chat, limit: int) -> Exampl
                     examples.kept.append(_prompt(row, chat, limit))
                 case SkippedRow():
                     examples.skipped["unreadable in the file"] += 1
-        except _Unusable as reason:
+        except (_Unusable, TemplateRefusal) as reason:
             examples.skipped[str(reason)] += 1
-        except TemplateError as refusal:
-            examples.skipped[f"the chat template says: {refusal}"] += 1
     return examples
 
 
@@ -81,7 +78,9 @@ def _conversation(row: Conversation, chat: Chat, limit: int) -> Example:
 
 
 def _pair(row: Pair, chat: Chat, limit: int) -> Example:
-    chosen, rejected = (chat.encode((*row.prompt, Message("assistant", text))) for text in (row.chosen, row.rejected))
+    chosen, rejected = (
+        chat.encode_reply((*row.prompt, Message("assistant", text)))[0] for text in (row.chosen, row.rejected)
+    )
     if np.array_equal(chosen[:limit], rejected[:limit]):
         raise _Unusable("the two sides are equal within max_length")
     sides = Tokens.read_at_end(chosen[:limit]), Tokens.read_at_end(rejected[:limit])

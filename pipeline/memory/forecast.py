@@ -116,7 +116,7 @@ def _merge(job: Job, index: int, shape: Shape, card: Card) -> StageForecast:
     adapter, size = shape.layers * shape.layer_width * job.lora.rank, shape.parameters * shape.stored_bytes
     usage = checking(shape, number_bytes(job), quantized=False)
     usage = replace(usage, context=MERGE_CONTEXT[card.device])
-    host = PROCESS[card.device] + min(size, SHARD_BYTES) + 8 * shape.largest_matrix + 8 * adapter
+    host = PROCESS[card.device] + min(size, SHARD_BYTES) + 24 * shape.largest_matrix + 8 * adapter
     host += shape.embedding_parameters * shape.stored_bytes  # If the end token has a trained row.
     problem = shortfall(usage.total, host, card)
     return StageForecast(
@@ -156,6 +156,16 @@ Changes = Iterator[tuple[str, Job]]
 def _quantized(job: Job) -> Changes:
     if job.quantization == "none":
         yield "quantization nf4", job.model_copy(update={"quantization": "nf4"})
+    stages = [
+        stage.model_copy(update={"reward": stage.reward.model_copy(update={"quantization": "nf4"})})
+        if isinstance(stage, Ppo) and stage.reward
+        else stage
+        for stage in job.stages
+    ]
+    yield (
+        "quantization nf4 for the job and its classifier",
+        job.model_copy(update={"quantization": "nf4", "stages": stages}),
+    )
 
 
 def _narrower(job: Job) -> Changes:

@@ -10,9 +10,9 @@ from onecard.pipeline.memory.facts import Facts
 from onecard.pipeline.memory.footprint import GIB, MIB, Footprint
 from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.memory.timing import Timing
-from onecard.pipeline.memory.workload import Workload
+from onecard.pipeline.memory.workload import Workload, base_name
 from onecard.pipeline.protocol import Card
-from onecard.pipeline.spec import Job
+from onecard.pipeline.spec import Job, Ppo, Stage
 
 MOST_TOKENS = {"cuda": 17_000, "cpu": 2048}
 """A larger pass is no faster per token."""
@@ -26,22 +26,35 @@ HOST_PRICE = 0.02
 POLITE_HOST_BYTES = 10 * GIB
 """Such machines often have 16 GiB. More than this is taken in order to fit, and never for speed."""
 SHRINK = 0.85
+SMALLEST_QUANTIZED_CLASSIFIER = 10**9
+"""Parameters. A smaller one would lose accuracy for little memory."""
 
 
 def settle(job: Job, facts: Facts, card: Card) -> Job:
     """Replace each `auto` that depends on the card, once for the whole job, since these do change the maths."""
-    on_gpu = card.device == "cuda"
-    # By capability: torch says that Turing supports bf16, and then emulates it.
-    has_bf16 = on_gpu and (card.capability or (0, 0)) >= (8, 0)
+    on_gpu, has_bf16 = card.device == "cuda", card.has_bf16
     if job.precision == "bf16" and on_gpu and not has_bf16:
         raise JobError(f"{card.name} has no bf16. Use 'precision: fp16', or leave precision out.")
-    settled = {}
-    if job.precision == "auto":
-        settled["precision"] = "bf16" if has_bf16 else "fp16" if on_gpu else "fp32"
-    if job.quantization == "auto":
-        largest = max(shape.parameters for shape in facts.shapes.values())
-        settled["quantization"] = "nf4" if on_gpu and 2 * largest > 0.4 * card.budget_bytes else "none"
-    return job.model_copy(update=settled)
+
+    def quantization(*names: str) -> str:
+        large = 2 * max(facts.shapes[name].parameters for name in names) > 0.4 * card.budget_bytes
+        return job.quantization if job.quantization != "auto" else "nf4" if on_gpu and large else "none"
+
+    def with_classifier_settled(stage: Stage) -> Stage:
+        if not isinstance(stage, Ppo) or not stage.reward or stage.reward.quantization != "auto":
+            return stage
+        small = facts.shapes[stage.reward.model].parameters < SMALLEST_QUANTIZED_CLASSIFIER
+        reward = stage.reward.model_copy(update={"quantization": "none" if small else quantization(stage.reward.model)})
+        return stage.model_copy(update={"reward": reward})
+
+    native = "bf16" if has_bf16 else "fp16" if on_gpu else "fp32"
+    return job.model_copy(
+        update={
+            "precision": native if job.precision == "auto" else job.precision,
+            "quantization": quantization(*(base_name(job, index) for index in range(len(job.stages)))),
+            "stages": list(map(with_classifier_settled, job.stages)),
+        }
+    )
 
 
 def shortfall(device_bytes: int, host_bytes: int, card: Card) -> str | None:

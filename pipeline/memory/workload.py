@@ -8,8 +8,6 @@ from onecard.pipeline.memory.facts import Facts, Lengths, Shape
 from onecard.pipeline.spec import Job, Ppo, Reward, Training
 
 DEFAULT_MAX_LENGTH = 1024
-SMALLEST_QUANTIZED_CLASSIFIER = 10**9
-"""Parameters. A smaller one would lose accuracy for little memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +35,7 @@ class Workload:
     def steps(self) -> int:
         per_epoch = self.lengths.examples / self.stage.batch_size
         per_epoch = per_epoch if isinstance(self.stage, Ppo) else math.ceil(per_epoch)
-        return self.stage.steps or math.ceil(round((self.stage.epochs or 1) * per_epoch, 6))
+        return self.stage.steps or max(1, math.ceil(round((self.stage.epochs or 1) * per_epoch, 6)))
 
     @property
     def rows_per_example(self) -> int:
@@ -86,7 +84,7 @@ def base_name(job: Job, index: int) -> str:
 def max_length(stage: Training, shape: Shape) -> int:
     length = stage.max_length or min(DEFAULT_MAX_LENGTH, shape.positions or DEFAULT_MAX_LENGTH)
     if shape.positions and length > shape.positions:
-        raise JobError(f"max_length is {length:,}, and the model has {shape.positions:,} positions.")
+        raise JobError(f"max_length of {stage.kind} is {length:,}, and the model has {shape.positions:,} positions.")
     if isinstance(stage, Ppo) and stage.max_new_tokens >= length:
         raise JobError(f"max_new_tokens is {stage.max_new_tokens:,}, which leaves no prompt within {length:,}.")
     return length
@@ -126,11 +124,10 @@ def _lengths(stage: Training, shape: Shape, known: Lengths | None, rows: int) ->
 
 
 def _guest(job: Job, index: int, stage: Ppo, facts: Facts) -> Guest | None:
+    if reward := stage.reward:
+        quantized = reward.quantization == "nf4"
+        return Guest(name=reward.model, shape=facts.shapes[reward.model], quantized=quantized, adapted=False)
     quantized = job.quantization == "nf4"
-    if stage.reward:
-        shape = facts.shapes[stage.reward.model]
-        large = shape.parameters >= SMALLEST_QUANTIZED_CLASSIFIER
-        return Guest(name=stage.reward.model, shape=shape, quantized=quantized and large, adapted=False)
     name = base_name(job, job.source(("reward",), before=index))
     # An adapter has to meet its base as it was trained on it.
     return None if name == job.model else Guest(name=name, shape=facts.shapes[name], quantized=quantized, adapted=True)

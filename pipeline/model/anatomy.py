@@ -12,7 +12,9 @@ from onecard.pipeline.memory.facts import Shape
 
 
 def layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    stacks = [
+        (name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and len(module)
+    ]
     if not stacks:
         raise JobError(f"The model {model.name_or_path} has no stack of layers to adapt.")
     name, stack = max(stacks, key=lambda named: sum(weight.numel() for weight in named[1].parameters()))
@@ -34,10 +36,6 @@ def name_of(model: nn.Module, part: nn.Module) -> str:
     return next(str(name) for name, module in model.named_modules() if module is part)
 
 
-def embedding_weight(model: PreTrainedModel) -> Tensor:
-    return cast(Tensor, model.get_input_embeddings().weight)
-
-
 def kv_heads(config: PreTrainedConfig) -> tuple[int, int]:
     """How many there are, and their width."""
     heads = getattr(config, "num_attention_heads", 1)
@@ -54,7 +52,7 @@ def is_packable(config: PreTrainedConfig) -> bool:
 def shape_of(model: PreTrainedModel) -> Shape:
     config, stack = model.config.get_text_config(), list(layers(model).values())
     heads, width = kv_heads(config)
-    embeddings, output = embedding_weight(model), model.get_output_embeddings()
+    embeddings, output = cast(Tensor, model.get_input_embeddings().weight), model.get_output_embeddings()
     separate_output = output is not None and not config.tie_word_embeddings
     return Shape(
         family=config.model_type,

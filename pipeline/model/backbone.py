@@ -84,7 +84,7 @@ class Backbone:
         results: dict[int, Tensor] = {}
         for indices, batch in self.passes([[row] for row in rows]):
             numbers = read(batch, self.states(role, batch)).cpu()
-            results.update(zip(indices, numbers.split([len(row.read) for row in batch]), strict=True))
+            results.update(zip(indices, numbers.split([len(row.read) for row in batch], -1), strict=True))
         return [results[index] for index in range(len(rows))]
 
     def packed_states(

@@ -1,7 +1,7 @@
 """A reward model that cannot share the backbone. It has its own tokenizer, so it is given text, never token ids."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from onecard.pipeline.data.chat import render
 from onecard.pipeline.data.packing import split
 from onecard.pipeline.data.rows import Messages
 from onecard.pipeline.data.tokens import Tokens
@@ -59,9 +60,7 @@ class VisitingClassifier:
 
     def _encode(self, conversation: Messages, text: str) -> Tokens:
         templated = bool(self._tokenizer.chat_template)
-        if templated:
-            turns = [{"role": message.role, "content": message.content} for message in conversation]
-            text = cast(str, self._tokenizer.apply_chat_template(turns, tokenize=False))
+        text = render(self._tokenizer, conversation) if templated else text
         ids = self._tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self._limit)
         return Tokens.read_at_end(np.array(ids, np.int32))
 

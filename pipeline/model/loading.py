@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, logging
 from transformers.utils.hub import has_file
 
 from onecard.pipeline.errors import JobError
@@ -27,7 +28,7 @@ def explained(location: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        raise JobError(f"Cannot load the model {location}: {str(error).strip().splitlines()[0]}") from error
+        raise JobError(f"Cannot load the model {location}: {shorten(str(error), 400)}") from error
 
 
 def load_config(location: str) -> PreTrainedConfig:
@@ -58,6 +59,7 @@ def require_weights(location: str) -> None:
 
 def load_stock(auto_class: Any, location: str, *, fresh: tuple[str, ...] = (), **options: Any) -> PreTrainedModel:
     """On the host, mapped from its files, frozen and with dropout off. `fresh` names weights that it may lack."""
+    logging.set_verbosity_error()  # Its report of missing weights reads as if a fresh head had been lost.
     with explained(location):
         model, found = auto_class.from_pretrained(
             location, dtype="auto", trust_remote_code=False, output_loading_info=True, **options

@@ -45,9 +45,7 @@ class PaddedEngine:
             token = self._sampling.pick(logits, noise[:, so_far.shape[1] - ids.shape[1], None].to(logits.device))
             return torch.zeros_like(scores).scatter_(1, token, 1.0)
 
-        trunk_hook = backbone.vocabulary.linear.register_forward_pre_hook(
-            lambda _, args: states.append(args[0][:, -1]) if args[0].ndim == 3 else None
-        )
+        trunk_hook = backbone.vocabulary.linear.register_forward_pre_hook(lambda _, args: states.append(args[0][:, -1]))
         model: Any = backbone.model
         with trunk_hook, backbone.playing(policy):
             out = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[force_our_choice])

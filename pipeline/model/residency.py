@@ -20,7 +20,7 @@ class Residency:
         self._backbone: HostCopy | None = None
         self._streamed: list[HostCopy] = []
         self._matrices: list[list[Tensor]] = []
-        self._plan = plan
+        self._plan, self._away = plan, False
         for index, layer in enumerate(anatomy.layers(model).values()):
             if quantized:
                 quantize_layer(layer, device)
@@ -40,10 +40,11 @@ class Residency:
     def follow(self, plan: Plan) -> None:
         """What has gone to the host stays there."""
         self._plan = plan
+        self._come_back()
         while len(self._streamed) < plan.streamed_layers:
             self._stream_next_layer()
         if plan.embeddings_on_host and not self._embeddings:
-            self._embeddings = self._send_home([anatomy.embedding_weight(self._model)])
+            self._embeddings = self._send_home(list(tensors_of(self._model.get_input_embeddings())))
 
     @property
     def streams(self) -> bool:
@@ -63,14 +64,19 @@ class Residency:
             return
         if self._backbone is None:
             elsewhere = [matrix for layer in self._matrices[: len(self._streamed)] for matrix in layer]
-            elsewhere += [anatomy.embedding_weight(self._model)] if self._embeddings else []
+            elsewhere += tensors_of(self._model.get_input_embeddings()) if self._embeddings else []
             skipped = set(map(id, elsewhere))
             self._backbone = HostCopy((t for t in tensors_of(self._model) if id(t) not in skipped), self._device)
         self._backbone.leave()
-        try:
-            yield
-        finally:
+        self._away = True
+        yield
+        self._come_back()
+
+    def _come_back(self) -> None:
+        """If memory ran out during a visit, this waits for `follow`: the failure still holds the visitor's tensors."""
+        if self._backbone and self._away:
             self._backbone.arrive()
+        self._away = False
 
     def _stream_next_layer(self) -> None:
         self._streamed.append(self._send_home(self._matrices[len(self._streamed)]))

@@ -53,7 +53,9 @@ class Vocabulary:
         return logit if self.linear.bias is None else logit + self.linear.bias[end_row.token]
 
     def _logits(self, states: Tensor, end_row: EndRow | None, end_logit: Tensor) -> Tensor:
-        logits: Tensor = self.linear(states).float()
+        logits: Tensor = _WideProduct.apply(states, self.linear.weight)  # type: ignore[no-untyped-call]
+        if self.linear.bias is not None:
+            logits += self.linear.bias
         if end_row:
             logits[:, end_row.token] = end_logit
         # What some architectures do after the output layer. The reload check would catch one that is not here.
@@ -64,6 +66,21 @@ class Vocabulary:
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)
         return logits
+
+
+class _WideProduct(torch.autograd.Function):
+    """states @ frozen.T, in fp32. In bf16 a logit of 40 is a multiple of 0.25, which is noise in every ratio and KL."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, frozen: Tensor) -> Tensor:
+        ctx.frozen = frozen
+        if states.is_cuda and states.dtype != torch.float32:
+            return torch.mm(states, frozen.T, out_dtype=torch.float32)
+        return (states @ frozen.T).float()
+
+    @staticmethod
+    def backward(ctx: Any, by_logits: Tensor) -> tuple[Tensor, None]:
+        return by_logits.to(ctx.frozen.dtype) @ ctx.frozen, None
 
 
 class _RowByRow(torch.autograd.Function):

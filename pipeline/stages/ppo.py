@@ -1,6 +1,7 @@
 """PPO with a per-token KL penalty. Policy, reference, reward and critic all run on the one backbone."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from onecard.pipeline.data.rows import Prompt
 from onecard.pipeline.data.splits import full_batch
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.errors import JobError
+from onecard.pipeline.memory.footprint import PROBE_ROWS
 from onecard.pipeline.model.engine import Engine, Sampler
 from onecard.pipeline.model.padded_engine import PaddedEngine
 from onecard.pipeline.model.reloading import Probe
@@ -58,6 +60,8 @@ class PpoStage(AdapterStage):
         trained = dict.fromkeys([*self.policy.tensors(), *self.critic.tensors(), *self.value_head.tensors()])
         self.optimiser = Optimiser(list(trained), stage, self.device, eps=1e-5)
         self.controls["beta"] = stage.beta
+        if not stage.scale_scores:
+            self.controls["spread"] = 1.0
         self.minibatch_size = stage.minibatch_size or stage.batch_size
         self.steps_twice = stage.ppo_epochs > 1 or self.minibatch_size < stage.batch_size
         self.sampling = Sampling(
@@ -73,9 +77,12 @@ class PpoStage(AdapterStage):
         with self.device.phase("score"):
             scores = self.score(episodes)
         with self.device.phase("estimate"):
-            experience = self.estimate_advantages(episodes, scores, beta)
+            # A confident reward model's scores are so far apart that they would drown the KL penalty.
+            spread = self.controls.get("spread") or max(1.0, 2 * scores.std(correction=0).item())
+            experience = self.estimate_advantages(episodes, scores / spread, beta)
         with self.device.phase("learn"):
             learnt = self.learn(experience, step)
+        self.controls["spread"] = spread
         if stage.adaptive_kl and np.isfinite(experience.kl):
             beta_next = losses.adapted_beta(beta, experience.kl, stage.kl_target, len(episodes), stage.kl_horizon)
             self.controls["beta"] = beta_next
@@ -101,24 +108,22 @@ class PpoStage(AdapterStage):
         return scores - self.stage.missing_eos_penalty * cut_off
 
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor, beta: float) -> Experience:
-        actions = [episode.actions for episode in episodes]
+        actions, measure = [episode.actions for episode in episodes], self.backbone.measure
 
-        def measure(role: Role) -> list[Tensor]:
-            def read(rows: list[Tokens], states: Tensor) -> Tensor:
-                return torch.stack([self.logprobs(role, rows, states), self.value_head(states)], 1)
+        def logprobs_and_values(rows: list[Tokens], states: Tensor) -> Tensor:
+            return torch.stack([self.logprobs(self.policy, rows, states), self.value_head(states)])
 
-            return self.backbone.measure(role, actions, read)
-
-        policy, reference = measure(self.policy), measure(self.reference)
         if self.critic is self.policy:
-            values = [numbers[:, 1] for numbers in policy]
+            both = measure(self.policy, actions, logprobs_and_values)
+            logprobs, values = [pair[0] for pair in both], [pair[1] for pair in both]
         else:
-            values = self.backbone.measure(self.critic, actions, lambda _, states: self.value_head(states))
+            logprobs = measure(self.policy, actions, partial(self.logprobs, self.policy))
+            values = measure(self.critic, actions, lambda _, states: self.value_head(states))
         return estimate(
             actions,
             scores,
-            logprobs=[numbers[:, 0] for numbers in policy],
-            reference_logprobs=[numbers[:, 0] for numbers in reference],
+            logprobs=logprobs,
+            reference_logprobs=measure(self.reference, actions, partial(self.logprobs, self.reference)),
             values=values,
             beta=beta,
             stage=self.stage,
@@ -186,4 +191,5 @@ class PpoStage(AdapterStage):
         return self.describe(episodes, self.score(episodes))
 
     def export(self, folder: Path) -> Probe:
-        return self.export_policy(self.policy, folder)
+        episodes = self.roll_out(self.prepared.train[:PROBE_ROWS], EVALUATION_STEP)
+        return self.export_policy(self.policy, folder, (each.actions.ids for each in episodes), self.stage.temperature)

@@ -17,7 +17,7 @@ from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics, Noted
 from onecard.pipeline.spec import Reward
 from onecard.pipeline.stages.context import Context
-from onecard.pipeline.stages.training import AdapterStage
+from onecard.pipeline.stages.training import AdapterStage, probe_rows
 from onecard.pipeline.train.loop import Progress
 from onecard.pipeline.train.losses import preference_loss, wilson_interval
 from onecard.pipeline.train.optimiser import Optimiser
@@ -54,6 +54,8 @@ class RewardStage(AdapterStage):
 
     def evaluate(self) -> Metrics:
         if not (pairs := self.prepared.held_out):
+            message = "No pair is held out, so nothing shows that the reward model is better than chance."
+            self.context.folder.append_event(Noted(level="warning", message=message))
             return {}
         metrics = self._judge(self._score_pairs(pairs))
         low, high = wilson_interval(metrics["accuracy"], len(pairs))
@@ -74,7 +76,7 @@ class RewardStage(AdapterStage):
         save_adapter(folder, self.backbone.model, self.prepared.base, self.role, self.head)
         self.prepared.chat.pad_apart_from_closing()
         self.prepared.chat.save(folder)
-        rows = self.probe_rows()
+        rows = probe_rows(pair.rows[0].ids for pair in self.prepared.train)
         scores = self._score([Tokens.read_at_end(np.array(row, np.int32)) for row in rows])
         return Probe(rows=rows, outputs=scores.tolist())
 

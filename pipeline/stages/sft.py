@@ -44,4 +44,4 @@ class SftStage(AdapterStage):
             yield -self.backbone.logprobs(self.policy, rows, self.backbone.states(self.policy, rows)).sum() / learnt
 
     def export(self, folder: Path) -> Probe:
-        return self.export_policy(self.policy, folder)
+        return self.export_policy(self.policy, folder, (example.rows[0].ids for example in self.prepared.train))

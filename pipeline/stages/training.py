@@ -1,14 +1,16 @@
 """What the stages that train an adapter have in common: load, run the loop, save, and verify what was saved."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
+from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.memory.footprint import PROBE_ROWS, PROBE_TOKENS
 from onecard.pipeline.model.adapter_files import load_adapter, save_adapter
 from onecard.pipeline.model.backbone import Backbone
@@ -48,18 +50,23 @@ class AdapterStage(Algorithm):
             policy = replace(self.backbone.new_role(order.job.lora, self.generator), end_row=end_row)
         return policy.trainable(self.device.place)
 
-    def export_policy(self, policy: Role, folder: Path) -> Probe:
+    def export_policy(self, policy: Role, folder: Path, texts: Iterable[Ids], temperature: float = 1.0) -> Probe:
+        chat = self.prepared.chat
         save_adapter(folder, self.backbone.model, self.prepared.base, policy, None)
-        self.prepared.chat.save(folder)
-        probe = Probe(rows=self.probe_rows(), outputs=[])
+        chat.save(folder)
+        # Plain sampling, as in training: the base's top-k, top-p and penalties are left behind.
+        tokens = {"bos_token_id": chat.tokenizer.bos_token_id, "eos_token_id": chat.stop_tokens}
+        GenerationConfig(
+            do_sample=True, top_k=0, temperature=temperature, pad_token_id=chat.end_token, **tokens
+        ).save_pretrained(folder)
+        probe = Probe(rows=probe_rows(texts), outputs=[])
         outputs = self.backbone.measure(policy, probe.predicting(), partial(self.backbone.logprobs, policy))
         return Probe(rows=probe.rows, outputs=torch.cat(outputs).tolist())
 
-    def probe_rows(self) -> list[list[int]]:
-        """Each is closed as a finished reply is, so that the end token is compared too."""
-        closing = self.prepared.chat.closing.tolist()
-        starts = (example.rows[0].ids[:PROBE_TOKENS] for example in self.prepared.train[:PROBE_ROWS])
-        return [ids.tolist()[: max(1, len(ids) - len(closing))] + closing for ids in starts]
+
+def probe_rows(texts: Iterable[Ids]) -> list[list[int]]:
+    """A long one keeps its BOS and its end, where the reply is."""
+    return [[int(ids[0]), *ids[1:][1 - PROBE_TOKENS :].tolist()] for ids in islice(texts, PROBE_ROWS)]
 
 
 def train_adapter(context: Context, stage: Training, build: Callable[[Prepared], AdapterStage]) -> Result:

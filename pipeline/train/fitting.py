@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
-from onecard.pipeline.errors import OutOfMemory
+from onecard.pipeline.errors import OutOfMemory, is_out_of_memory
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.memory.footprint import GIB
 from onecard.pipeline.memory.plan import Plan
@@ -30,10 +28,15 @@ class Fitting:
 
     def attempt(self, what: str, work: Callable[[], T], start_over: Callable[[], None] = lambda: None) -> T:
         """Does the work, under ever smaller plans if it must."""
+        again = False
         while True:
             try:
+                if again:
+                    start_over()
                 return work()
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 print(error)
             # Out here, the traceback no longer holds the failed attempt's tensors.
             smaller = self.planner.shrink(self.plan)
@@ -43,9 +46,9 @@ class Fitting:
                     "or check whether another program is using the card, and resume the job."
                 )
             self.plan, self._has_whole_budget = smaller or self.plan, True
+            again = True
             self.device.release()
             self.device.cap(self.planner.card.budget_bytes)
-            start_over()
             size = self.planner.footprint(self.plan).peak / GIB
             how = f"under a smaller plan, of {size:.1f} GiB" if smaller else "with the whole budget"
             message = f"{what} ran out of memory, and starts again {how}."

@@ -35,7 +35,7 @@ class Optimiser:
         self._adam = torch.optim.AdamW(self.weights, eps=eps, weight_decay=0.0, fused=True)
         self._scaler = torch.amp.GradScaler(device.place.type, FIRST_LOSS_SCALE, enabled=device.dtype == torch.float16)
         self.applied = self.skipped = self._skips_in_a_row = 0
-        self._grad_norm = 0.0
+        self._grad_norm, self._unscaled = 0.0, False
         # Adam would allocate these in its first step, which running out of memory could then leave half done.
         for weight in self.weights:
             moments = {name: torch.zeros_like(weight) for name in MOMENTS}
@@ -56,6 +56,10 @@ class Optimiser:
 
     def discard_gradients(self) -> None:
         self._adam.zero_grad()
+        # Or, if it had unscaled them already, it would refuse to unscale the next.
+        if self._unscaled:
+            self._scaler.update(self._scaler.get_scale())
+        self._unscaled = False
 
     def step(self) -> None:
         """Apply what has accumulated, unless it overflowed."""
@@ -63,6 +67,7 @@ class Optimiser:
             self._step()
 
     def _step(self) -> None:
+        self._unscaled = True
         self._scaler.unscale_(self._adam)
         self._grad_norm = torch.nn.utils.clip_grad_norm_(self.weights, self._stage.max_grad_norm).item()
         if math.isfinite(self._grad_norm):
@@ -71,6 +76,7 @@ class Optimiser:
         else:
             self.skipped, self._skips_in_a_row = self.skipped + 1, self._skips_in_a_row + 1
         self._scaler.update()
+        self._unscaled = False
         self.discard_gradients()
         if self._skips_in_a_row > MOST_SKIPS_IN_A_ROW:
             raise self.divergence()

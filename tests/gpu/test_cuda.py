@@ -71,6 +71,19 @@ def test_the_engine_samples_what_stock_generation_does(job, card):
     assert replies[0] == replies[1]
 
 
+def test_scaled_embeddings_can_wait_on_the_host(job, model, card):
+    bench = job(reward(), base=model("gemma"), card=card, precision="fp32")
+    losses = [bench.stage(embeddings_on_host=away).update(1).metrics["loss"] for away in (True, False)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_logits_are_not_rounded_to_16_bits(job, card, precision):
+    vocabulary = job(sft(), card=card, precision=precision).stage().backbone.vocabulary
+    states = torch.randn(9, 64).to(vocabulary.linear.weight)
+    assert relative_gap(vocabulary.logits(states, None), states.double() @ vocabulary.linear.weight.double().T) < 1e-5
+
+
 @pytest.mark.parametrize("quantization", ["nf4", "none"])
 def test_a_plan_that_keeps_everything_on_the_host_learns_the_same(job, card, tmp_path, quantization):
     classifier = {"model": str(save_tiny_classifier(tmp_path / "judge")), "label": "POSITIVE"}

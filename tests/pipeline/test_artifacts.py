@@ -7,15 +7,15 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.model import merging
 from onecard.pipeline.model.adapter_files import WEIGHTS
 from onecard.pipeline.stages import merge
 from onecard.pipeline.stages.sft import SftStage
-from tests.tiny import tiny_tokenizer
-from tests.workbench import MERGE, sft
+from tests.tiny import EOS, TURN_END, tiny_tokenizer
+from tests.workbench import MERGE, ppo, reward, sft
 
 
 def test_the_list_describes_the_files(job):
@@ -74,9 +74,34 @@ def test_an_adapter_that_was_saved_empty_is_not_published(job, monkeypatch):
     assert not (bench.folder / "1-sft/adapter").exists()
 
 
-def test_a_merge_that_lost_the_fine_tune_is_not_published(job, monkeypatch):
+@pytest.fixture
+def bf16_base(model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(model(), dtype=torch.bfloat16).save_pretrained(tmp_path / "bf16")
+    tiny_tokenizer().save_pretrained(tmp_path / "bf16")
+    return tmp_path / "bf16"
+
+
+def test_a_fine_tune_far_smaller_than_bf16s_step_survives_the_merge(job, bf16_base):
+    result = job(sft(learning_rate=3e-5), MERGE, base=bf16_base).run()[-1]
+    assert result.metrics["update_kept"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_merge_that_lost_even_a_small_fine_tune_is_not_published(job, bf16_base, monkeypatch):
     monkeypatch.setattr(merge, "write_merged_weights", lambda base, role, folder: base.save_pretrained(folder))
-    bench = job(sft(), MERGE, quantization="nf4")
-    with pytest.raises(JobError, match="the merged model differs"):
+    bench = job(sft(learning_rate=3e-5), MERGE, base=bf16_base)
+    with pytest.raises(JobError, match="hold 0% of the fine-tune"):
         bench.run()
     assert not (bench.folder / "2-merge/model").exists()
+
+
+def test_a_policy_is_exported_with_the_sampling_and_stop_tokens_that_it_was_trained_with(job):
+    bench = job(reward(), ppo(temperature=0.7), MERGE, template="chatml")
+    bench.run()
+    for folder in ("2-ppo/adapter", "3-merge/model"):
+        config = GenerationConfig.from_pretrained(bench.folder / folder)
+        assert (config.do_sample, config.top_k, config.temperature, config.eos_token_id) == (
+            True,
+            0,
+            0.7,
+            [EOS, TURN_END],
+        )

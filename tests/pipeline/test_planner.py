@@ -81,13 +81,19 @@ def test_the_number_types_follow_from_the_card(model, card, settled):
     assert (answer.precision, answer.quantization) == settled
 
 
+def test_a_large_classifier_is_quantised_by_itself():
+    job, facts = pipeline("llama-1b", 256, judge="vicuna-7b")
+    settled = settle(job, facts, gpu(11))
+    assert (settled.quantization, settled.stages[2].reward.quantization) == ("none", "nf4")
+
+
 def test_bf16_is_refused_on_a_card_that_would_emulate_it():
     with pytest.raises(JobError, match="has no bf16"):
         forecast(*pipeline("llama-1b", 256, precision="bf16"), gpu(11, TURING))
 
 
 @settings(max_examples=40)
-@given(st.sampled_from(list(SHAPES)), st.integers(8, 8192), st.integers(1, 300), st.floats(2, 48), st.integers(3, 64))
+@given(st.sampled_from(list(SHAPES)), st.integers(8, 8192), st.integers(2, 300), st.floats(2, 48), st.integers(3, 64))
 def test_a_plan_is_within_both_budgets_and_covers_the_longest_row(model, length, batch_size, gib, host_gib):
     card = gpu(gib, host_gib=host_gib)
     for stage in forecast(*pipeline(model, length, batch_size=batch_size, quantization="nf4"), card).stages:

@@ -132,6 +132,17 @@ def test_a_score_that_every_reply_gets_does_not_favour_short_ones(job):
     torch.testing.assert_close(raised[2], plain[2])
 
 
+@pytest.mark.parametrize(("scale_scores", "size", "seen"), [(True, 5, 0.5), (True, 0.2, 0.2), (False, 5, 5)])
+def test_far_apart_scores_are_scaled_by_the_first_rollouts_spread(job, scale_scores, size, seen):
+    stage, given = job(reward(), ppo(scale_scores=scale_scores)).stage(), []
+    estimate = stage.estimate_advantages
+    stage.estimate_advantages = lambda episodes, scores, beta: given.append(scores) or estimate(episodes, scores, beta)
+    for step in (1, 2):
+        stage.score = lambda episodes, step=step: step * size * torch.tensor([1.0, -1.0] * 4)
+        stage.update(step)
+    assert [scores.max().item() for scores in given] == pytest.approx([seen, 2 * seen])
+
+
 def test_a_critic_adapter_starts_from_the_reward_model_and_leaves_it_alone(job):
     stage = job(reward(), ppo(critic="adapter")).stage()
     episodes = uneven_episodes(stage)

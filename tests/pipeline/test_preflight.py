@@ -16,7 +16,7 @@ from tests.workbench import MERGE, conversations, ppo, prompts, reward, sft
     ("stages", "message"),
     [
         ([{"kind": "sft", "data": "a", "learning_rte": 1}], r"stage 1 \(sft\).*Did you mean 'learning_rate'"),
-        ([{"kind": "SFT", "data": "a"}], "Did you mean 'sft'"),
+        ([{"kind": "SFT", "data": "a"}], "unknown kind 'SFT'. Use one of: sft, reward"),
         ([{"data": "a"}], "'kind' is missing"),
         ([{"kind": "sft"}], r"stage 1 \(sft\), data: Field required"),
         ([{"kind": "sft", "data": "a", "steps": 1, "epochs": 1}], "not both"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from onecard.pipeline.errors import JobError
+from onecard.pipeline.errors import JobError, is_out_of_memory
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.memory.moves import HostCopy
 from onecard.pipeline.model.backbone import Backbone
@@ -66,6 +66,29 @@ def test_the_stage_takes_a_smaller_plan_and_ends_where_it_would_have(job, monkey
     assert [warning.startswith(what) for warning in warnings] == [True]
     assert [event.step for event in troubled.events(last, "step")] == [1, 2]
     assert relative_gap(trained(troubled), trained(clean)) < 0.01
+
+
+def test_fp16_survives_running_out_after_its_gradients_were_unscaled(job, monkeypatch):
+    fail_once(monkeypatch, torch.nn.utils, "clip_grad_norm_")
+    bench = job(sft(), precision="fp16")
+    assert bench.run()[0].metrics["skipped_steps"] == 0
+    assert len(bench.events(0, "note")) == 1
+
+
+def test_a_backbone_that_made_room_comes_back_after_a_failed_visit(job, model, monkeypatch):
+    stage = job(reward(model=str(model("gpt2"))), ppo()).stage(backbone_leaves=True)
+    fail_once(monkeypatch, HostCopy, "arrive")
+    with pytest.raises(torch.OutOfMemoryError):
+        stage.update(1)
+    stage.device.take_counts()
+    stage.backbone.follow(stage.backbone.plan)
+    assert stage.device.take_counts()["upload_bytes"] >= 4 * stage.backbone.model.num_parameters()
+
+
+@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"])
+def test_the_drivers_own_errors_count_as_running_out(words):
+    assert is_out_of_memory(RuntimeError(words))
+    assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access"))
 
 
 def test_a_stage_that_no_longer_fits_says_so(job):

@@ -74,14 +74,24 @@ def test_no_template_keeps_a_prompt_byte_for_byte():
     assert Chat(tiny_tokenizer(adds_bos=False), "none").render((Message("user", " {{ x }}\r\n\t"),)) == " {{ x }}\r\n\t"
 
 
-@pytest.mark.parametrize("template", BUILT_IN_TEMPLATES)
+@pytest.mark.parametrize("template", [*BUILT_IN_TEMPLATES, "spaced"])
 def test_the_reward_model_sees_a_sampled_reply_as_it_saw_its_training_pairs(template):
-    chat = Chat(tiny_tokenizer(), template)
+    turn = "'[I] ' + m.content + ' [/I]' if loop.first else ' ' + m.content + ' </s>'"
+    spaced = "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
+    chat = with_template(spaced) if template == "spaced" else Chat(tiny_tokenizer(), template)
     rows = [Conversation((*ASKED, Message("assistant", "Yes"))), Pair(ASKED, "Yes", "No"), Prompt(ASKED)]
     taught, pair, prompt = (example.rows[0] for example in tokenize(rows, chat, 1000).kept)
-    for reply in (taught.targets, taught.targets[:-1]):
+    for reply in (taught.targets, taught.targets[: -1 - (template == "spaced")]):
         assert chat.finish(prompt.ids, reply).tolist() == pair.ids.tolist()
         assert chat.reply_text(reply) == "Yes"
+
+
+def test_a_reply_is_learnt_after_the_very_tokens_that_its_prompt_has_alone():
+    chat, asked = Chat(tiny_tokenizer(merges=[("Ġ", "y")]), "none"), (Message("user", "Answer: "),)
+    ids, start = chat.last_reply((*asked, Message("assistant", "yes")))
+    assert len(chat.encode((*asked, Message("assistant", "yes")))) == len(ids) - 1
+    assert ids[:start].tolist() == chat.encode(asked).tolist()
+    assert chat.reply_text(ids[start:]) == "yes"
 
 
 def test_every_export_carries_the_default_template_that_was_trained_with(job):
@@ -97,6 +107,11 @@ def test_every_export_carries_the_default_template_that_was_trained_with(job):
 def test_a_template_with_no_end_token_is_refused():
     with pytest.raises(JobError, match="no reply could stop"):
         with_template("{% for m in messages %}{{ m.content }}\n{% endfor %}")
+
+
+def test_a_template_that_breaks_is_refused():
+    with pytest.raises(JobError, match="the chat template says: division by zero"):
+        with_template("{{ 1 / 0 }}")
 
 
 def test_a_row_that_the_template_refuses_is_counted():
