@@ -113,7 +113,7 @@ class Client:
         try:
             with self._http.stream(method, path, **options) as response:
                 if response.headers.get("content-type") == "application/problem+json":
-                    raise Refused(response.status_code, json.loads(response.read())["detail"])
+                    raise Refused(json.loads(response.read())["detail"])
                 if not response.is_success:
                     raise Unreachable(f"{self.url} answered {response.status_code}, and not as onecard does.")
                 yield response

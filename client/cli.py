@@ -240,6 +240,9 @@ def _forecast(file: Path, memory: int | None, models: list[Path]) -> Forecast:
             from onecard.client.launch.plan import plan_here
 
             return plan_here(file, memory=memory, models=models)
+    if models:
+        advice = "It finds models under the --models of `onecard serve`."
+        Screen(stderr=True).say(f"--models is not used, since {credentials.url} plans this job. {advice}", "yellow")
     return follow.plan_file(_connect(credentials), file, memory)
 
 

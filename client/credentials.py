@@ -7,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from onecard.client.drafts import drafting
 from onecard.client.errors import ClientError, NoServer
 
 
@@ -39,18 +40,30 @@ def find_credentials() -> Credentials:
 def local_credentials(home: Path) -> Credentials | None:
     """The admin's, while a server is running on this home."""
     try:
+        # A server that was killed leaves its URL behind, and any program may have that port by now.
+        if not _is_held(home / "serve.lock"):
+            return None
         return Credentials((home / "server.url").read_text(), (home / "admin.token").read_text().strip())
     except (FileNotFoundError, PermissionError):
         return None
 
 
 def save_credentials(credentials: Credentials) -> Path:
-    file = _login_file()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(".partial")
-    draft.touch(mode=0o600)
-    draft.write_text(json.dumps(asdict(credentials)))
-    return draft.replace(file)
+    with drafting(_login_file()) as draft:
+        draft.touch(mode=0o600)
+        draft.write_text(json.dumps(asdict(credentials)))
+    return _login_file()
+
+
+def _is_held(lock: Path) -> bool:
+    with lock.open("rb") as file:
+        import fcntl  # Windows has none, and no server either, so no lock to open.
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _saved() -> Credentials | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from onecard.client.drafts import drafting
 from onecard.client.errors import ClientError
 from onecard.client.records import Artifact
 
@@ -35,18 +36,13 @@ def download(client: "Client", job_id: str, output: Path, under: str = "") -> It
 
 
 def _fetch(client: "Client", job_id: str, artifact: Artifact, file: Path) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f"{file.name}.partial")
-    try:
+    with drafting(file) as draft:
         with draft.open("wb") as stream:
             stream.writelines(client.read_artifact(job_id, artifact["path"]))
         if _sha256(draft) != artifact["sha256"]:
             raise ClientError(
                 f"{artifact['path']} fails its checksum. If it fails again, the server's copy is damaged."
             )
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _sha256(file: Path) -> str:

@@ -15,7 +15,3 @@ class Unreachable(ClientError):
 
 class Refused(ClientError):
     """The server answered with a problem."""
-
-    def __init__(self, status: int, detail: str) -> None:
-        super().__init__(detail)
-        self.status = status

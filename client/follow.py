@@ -1,6 +1,7 @@
 """Planning or submitting a job file, and following a job until it ends."""
 
 import math
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,9 +32,25 @@ def submit_file(client: "Client", file: Path, screen: Screen) -> Job:
 
     spec = load_job(file, upload)
     screen.say("Checking the job against its model and data...")
-    job = client.submit(spec)
+    try:
+        job = _submit(client, spec)
+    except (KeyboardInterrupt, Unreachable):
+        screen.say(
+            "\nThe server may queue the job all the same. See `onecard jobs` before you submit it again.", "yellow"
+        )
+        raise
     screen.say(f"Queued {job['id']}")
     return job
+
+
+def _submit(client: "Client", spec: object) -> Job:
+    """Only the answer may have been lost. With one key, a second try cannot queue a second job."""
+    key = secrets.token_hex(16)
+    try:
+        return client.submit(spec, idempotency_key=key)
+    except Unreachable:
+        time.sleep(POLL_SECONDS)
+        return client.submit(spec, idempotency_key=key)
 
 
 def plan_file(client: "Client", file: Path, memory: int | None) -> Forecast:

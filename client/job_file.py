@@ -21,6 +21,21 @@ class Source:
     columns: tuple[tuple[str, str], ...] = ()
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win, which would drop a setting, or a whole stage, in silence."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # Checked before `<<` is merged in, since overriding what that brings is no mistake.
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise ValueError(f"{key.value!r} on line {line} repeats the one on line {lines[key.value]}. Keep one.")
+            lines[key.value] = line
+        return node
+
+
 def load_job(file: Path, name_of: Callable[[Source], str]) -> dict[str, Any]:
     """The job, with a dataset's name in place of each data file. `name_of` is called once for each distinct file.
 
@@ -45,7 +60,7 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:
             # Through JSON, so that dates become text and stages that share an anchor stop being one object.
-            job = json.loads(json.dumps(yaml.safe_load(stream), default=str, allow_nan=False))
+            job = json.loads(json.dumps(yaml.load(stream, _Loader), default=str, allow_nan=False))
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise ClientError(f"{file} cannot be read as a job: {error}") from None
     if not isinstance(job, dict):
@@ -66,8 +81,16 @@ def _source(entry: object, folder: Path) -> Source | str:
         case {"file": str(name), **rest} if not rest:
             return Source(_find(name, folder))
         case {"file": str(name), "columns": dict(columns), **rest} if not rest:
-            return Source(_find(name, folder), tuple(sorted((key, str(value)) for key, value in columns.items())))
+            return Source(
+                _find(name, folder), tuple(sorted((key, _column(key, value)) for key, value in columns.items()))
+            )
     raise ClientError(f"{entry!r} is not data. Give a path, a dataset's id, or {{file: PATH, columns: {{...}}}}.")
+
+
+def _column(field: str, value: object) -> str:
+    if isinstance(value, bool | list | dict):  # YAML reads a bare `no` or `on` as a boolean.
+        raise ClientError(f"The column for {field!r} reads as {value!r}, which is not a name. Put one name in quotes.")
+    return "" if value is None else str(value)
 
 
 def _find(name: str, folder: Path) -> Path:

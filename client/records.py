@@ -99,6 +99,7 @@ class Dataset(TypedDict):
     id: str
     name: str
     kinds: list[str]
+    rows_by_kind: dict[str, int]
     rows: int
     skipped: Skipped
     preview: list[dict[str, Any]]

@@ -41,8 +41,9 @@ def job_progress(job: Job) -> str:
 
 
 def dataset_summary(dataset: Dataset) -> str:
-    skipped = dataset["skipped"]
-    lines = [f"Uploaded {dataset['name']}: {dataset['rows']:,} rows ({', '.join(dataset['kinds'])})"]
+    rows, skipped = dataset["rows"], dataset["skipped"]
+    kinds = (kind if count == rows else f"{count:,} for {kind}" for kind, count in dataset["rows_by_kind"].items())
+    lines = [f"Uploaded {dataset['name']}: {rows:,} rows ({', '.join(kinds)})"]
     if skipped["count"]:
         lines[0] += f", and {skipped['count']:,} skipped"
         lines += [f"  line {row['line']}: {row['reason']}" for row in skipped["reasons"][:SKIPPED_ROWS_SHOWN]]

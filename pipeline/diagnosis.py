@@ -11,6 +11,8 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from subprocess import CalledProcessError
 
+from onecard.pipeline.protocol import Card
+
 FAULTS = AssertionError, AttributeError, CalledProcessError, ImportError, OSError, RuntimeError
 """How these libraries tell of a broken installation."""
 NF4_ERROR = 0.2
@@ -20,7 +22,9 @@ NF4_ERROR = 0.2
 def has_bf16(device: str) -> bool:
     import torch
 
-    return device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    if device != "cuda":
+        return False
+    return Card(device="cuda", name="", budget_bytes=0, capability=torch.cuda.get_device_capability()).has_bf16
 
 
 def try_torch(device: str) -> str:

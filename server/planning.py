@@ -7,7 +7,7 @@ from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.facts import Facts, Shape
 from onecard.pipeline.memory.forecast import Forecast, forecast
 from onecard.pipeline.protocol import Card, CheckJob, CheckModels, Inputs, JobReport, ModelsReport
-from onecard.pipeline.spec import Job, Training
+from onecard.pipeline.spec import DataKind, Job, Training
 from onecard.server.checks import run_check
 from onecard.store.cache import Cache
 
@@ -36,7 +36,8 @@ def card_with(memory: int | None, own: Card) -> Card:
 class Planning:
     job: Job
     inputs: Inputs
-    rows: dict[str, int]
+    rows: dict[str, dict[DataKind, int]]
+    """By dataset, for each kind that it serves."""
     card: Card
     cache: Cache
     pace: Mapping[str, float] = field(default_factory=dict)
@@ -60,18 +61,33 @@ class Planning:
             for index, stage in enumerate(self.job.stages)
             if isinstance(stage, Training) and (known := self.cache.lengths(self.job, index, self.inputs).read())
         }
-        answer = forecast(self.job, Facts(shapes=shapes, lengths=lengths, rows=self.rows), self.card, self.pace)
+        answer = forecast(self.job, Facts(shapes=shapes, lengths=lengths, rows=self._rows_read()), self.card, self.pace)
         return PlanView(card=self.card, **dict(answer))
 
     def accept(self) -> tuple[JobReport, Forecast]:
         """The whole check that a job passes before it runs."""
         report = run_check(CheckJob(job=self.job, inputs=self.inputs, card=self.card), JobReport)
         self._keep(report.facts)
-        facts = replace(report.facts, rows=self.rows)
+        facts = replace(report.facts, rows=self._rows_read())
         answer = forecast(report.job, facts, self.card, self.pace)
         if not answer.fits:
             raise DoesNotFit(answer)
         return report.model_copy(update={"facts": facts}), answer
+
+    def _rows_read(self) -> dict[str, int]:
+        """Of each dataset, the most that a stage reads. Refuses a dataset that has nothing for its stage."""
+        read: dict[str, int] = {}
+        for index, stage in enumerate(self.job.stages):
+            if isinstance(stage, Training):
+                for name in (*stage.data, *stage.eval_data):
+                    if stage.data_kind not in (served := self.rows[name]):
+                        raise JobError(
+                            f"Stage {index + 1} ({stage.kind}): {self.inputs.datasets[name].name} has no "
+                            f"{stage.data_kind!r} rows; it serves only {', '.join(served)}. "
+                            "Use another file, or give a columns mapping."
+                        )
+                    read[name] = max(read.get(name, 0), served[stage.data_kind])
+        return read
 
     def _keep(self, facts: Facts) -> None:
         for name, shape in facts.shapes.items():

@@ -4,9 +4,8 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,14 +13,20 @@ from filelock import FileLock, Timeout
 from onecard.pipeline.errors import JobError
 from onecard.server.child import Child
 from onecard.store.card import CardReading, Limits, read_reading
+from onecard.store.drafts import write_whole
 from onecard.store.home import Home
 from onecard.store.store import Store
 
 POLL_SECONDS = 0.1
+LOCK_SECONDS = 1
+"""Clients take the lock for an instant, to see whether a server holds it."""
 CHECKPOINT_SECONDS = 120
 """How long a running stage gets to reach the end of its step when the server stops."""
 
-say = partial(print, flush=True)
+
+def say(text: str) -> None:
+    with suppress(OSError):  # The terminal may have hung up.
+        print(text, flush=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +49,8 @@ class Supervisor:
         """Serve until a signal comes. A second signal ends the wait for a checkpoint."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._count_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            signal.signal(signal.SIGHUP, self._hang_up)
         with ExitStack() as stack:
             stack.enter_context(self._claim_home())
             for stale in (self._home.url, self._home.card):
@@ -69,10 +76,14 @@ class Supervisor:
     def _count_signal(self, *_: object) -> None:
         self._signals += 1
 
+    def _hang_up(self, *_: object) -> None:
+        """A closing terminal can send two, and the second must not cost the checkpoint."""
+        self._signals = max(self._signals, 1)
+
     def _claim_home(self) -> AbstractContextManager[object]:
         self._home.create()
         try:
-            return self._lock.acquire(blocking=False)
+            return self._lock.acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise JobError(f"Another `onecard serve` is using {self._home.path}. Stop it, or pass --home.") from None
 
@@ -98,9 +109,7 @@ class Supervisor:
         say(f"{device}, with a budget of {card.budget_bytes / 2**30:.1f} GiB{headroom}.")
         say(f"The admin's token is in {self._home.admin_token}")
         say(f"Serving at {url}")
-        draft = self._home.url.with_suffix(".partial")
-        draft.write_text(url)
-        draft.replace(self._home.url)
+        write_whole(self._home.url, url.encode())
 
     def _stop(self, child: Child) -> None:
         child.stop()

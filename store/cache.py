@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,11 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 from onecard.pipeline.memory.facts import Lengths, Shape
 from onecard.pipeline.memory.workload import base_name
 from onecard.pipeline.protocol import DataFile, Inputs
-from onecard.pipeline.spec import Job, Reward, Training
+from onecard.pipeline.spec import DataKind, Job, Reward, Training
+from onecard.store.drafts import write_whole
 from onecard.store.home import Home
+from onecard.store.versions import model_versions, version
 
 T = TypeVar("T")
-_SHAPE, _LENGTHS, _COUNT = TypeAdapter(Shape), TypeAdapter(Lengths), TypeAdapter(int)
+_SHAPE, _LENGTHS, _COUNTS = TypeAdapter(Shape), TypeAdapter(Lengths), TypeAdapter(dict[DataKind, int])
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,7 @@ class Entry(Generic[T]):
 
     def write(self, value: T) -> T:
         self.home.create()
-        # Two requests may learn the same thing at once.
-        draft = self._path.with_suffix(f".{secrets.token_hex(4)}")
-        draft.write_bytes(self.kind.dump_json(value))
-        draft.replace(self._path)
+        write_whole(self._path, self.kind.dump_json(value))
         return value
 
     @property
@@ -52,8 +50,8 @@ class Cache:
     def shape(self, location: str) -> Entry[Shape]:
         return Entry(self.home, _SHAPE, ["shape", _model_key(location, "config.json")])
 
-    def rows(self, file: DataFile) -> Entry[int]:
-        return Entry(self.home, _COUNT, ["rows", _data_key(file)])
+    def rows(self, file: DataFile) -> Entry[dict[DataKind, int]]:
+        return Entry(self.home, _COUNTS, ["rows", _data_key(file)])
 
     def lengths(self, job: Job, index: int, inputs: Inputs) -> Entry[Lengths]:
         stage = job.stages[index]
@@ -67,14 +65,8 @@ class Cache:
 
 
 def _model_key(location: str, pattern: str) -> object:
-    files = sorted(Path(location).glob(pattern)) if Path(location).is_absolute() else []
-    return [location, [_version(file) for file in files if file.is_file()]]
+    return [location, model_versions(location, pattern)]
 
 
 def _data_key(file: DataFile) -> object:
-    return [_version(file.path), file.name, sorted(file.columns.items())]
-
-
-def _version(file: Path) -> object:
-    status = file.stat()
-    return [str(file), status.st_size, status.st_mtime_ns]
+    return [str(file.path), version(file.path), file.name, sorted(file.columns.items())]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onecard.pipeline.memory.footprint import GIB
 from onecard.pipeline.protocol import Card, Record
+from onecard.store.drafts import write_whole
 from onecard.store.home import Home
 
 HOLDERS_NAMED = 3
@@ -52,9 +53,7 @@ def held_by(holders: Iterable[Holder]) -> str:
 
 
 def write_reading(home: Home, reading: CardReading) -> None:
-    draft = home.card.with_suffix(".partial")
-    draft.write_text(reading.model_dump_json(), encoding="utf-8")
-    draft.replace(home.card)
+    write_whole(home.card, reading.model_dump_json().encode())
 
 
 def read_reading(home: Home) -> CardReading:

@@ -31,6 +31,7 @@ class Datasets:
             columns=upload.columns,
             report=report,
         )
+        self.home.create()  # Someone who frees disk may take the folder with its files.
         publish(upload.path, self.home.dataset(row.id))
         with self.database.write.begin() as session:
             return session.merge(row)
@@ -49,7 +50,10 @@ class Datasets:
         return row
 
     def file(self, row: DatasetRow) -> DataFile:
-        return DataFile(path=self.home.dataset(row.id), name=row.name, columns=row.columns)
+        path = self.home.dataset(row.id)
+        if not path.exists():
+            raise NotFound(f"{row.name} ({row.id}) has been removed from the server's disk. Upload it again.")
+        return DataFile(path=path, name=row.name, columns=row.columns)
 
     def page(self, user: UserRow, *, after: str, limit: int) -> list[DatasetRow]:
         query = select(DatasetRow).where(DatasetRow.id > after).order_by(DatasetRow.id).limit(limit)

@@ -15,6 +15,7 @@ from onecard.store.database import Database
 from onecard.store.errors import Conflict, NotFound
 from onecard.store.states import ENDED, ON_CARD, TRANSITIONS, Action, State, status_of
 from onecard.store.tables import EventRow, JobRow, StageRow
+from onecard.store.versions import local_model_versions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,7 @@ class Jobs:
                 state="queued",
                 spec=report.job,
                 inputs=inputs,
+                model_versions=local_model_versions(inputs),
                 facts=report.facts,
                 idempotency_key=submission.idempotency_key,
                 fingerprint=submission.fingerprint,

@@ -11,6 +11,7 @@ from onecard.pipeline.memory.facts import Facts
 from onecard.pipeline.protocol import DatasetReport, Inputs, Metrics, Result
 from onecard.pipeline.spec import Job
 from onecard.store.states import State
+from onecard.store.versions import Versions
 
 
 class Document(TypeDecorator[object]):
@@ -103,6 +104,8 @@ class JobRow(Base):
     state: Mapped[State] = mapped_column(String, index=True)
     spec: Mapped[Job] = mapped_column(Document(Job))
     inputs: Mapped[Inputs] = mapped_column(Document(Inputs))
+    model_versions: Mapped[Versions] = mapped_column(Document(Versions))
+    """Of its local models' files, at submission."""
     facts: Mapped[Facts] = mapped_column(Document(Facts))
     idempotency_key: Mapped[str | None]
     fingerprint: Mapped[str]

@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from onecard.pipeline.protocol import publish
 from onecard.store.database import Database
+from onecard.store.drafts import write_whole
 from onecard.store.errors import Conflict
 from onecard.store.home import Home
 from onecard.store.tables import UserRow
@@ -22,10 +23,7 @@ class Users:
         """Make the token in `admin.token` the admin's, after writing a new one if the file is missing."""
         file = self.home.admin_token
         if not file.exists():
-            draft = file.with_suffix(".partial")
-            draft.touch(mode=0o600)
-            draft.write_text(_new_token())
-            publish(draft, file)
+            write_whole(file, _new_token().encode(), publish)
         with self.database.write.begin() as session:
             session.merge(UserRow(name="admin", admin=True, token_hash=_hash(file.read_text().strip())))
 

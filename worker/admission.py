@@ -1,6 +1,5 @@
 """Whether a stage can start beside what else is running now, and with how much memory."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,7 +18,6 @@ from onecard.worker.launcher import Launcher
 
 NOISE = 64 * MIB
 """Even an idle card shows a little memory in use."""
-OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def admit(job: Job, index: int, facts: Facts, launcher: Launcher) -> Start | Wai
 
 def crowded_out(failure: Failed, given: Card, reading: CardReading) -> Noted | None:
     """A note, if a stage that has just ended failed for want of memory that was free when it started."""
-    if OUT_OF_MEMORY.search(failure.message) and _as_it_is(reading).budget_bytes < given.budget_bytes - NOISE:
+    if failure.out_of_memory and _as_it_is(reading).budget_bytes < given.budget_bytes - NOISE:
         message = f"Another program took the stage's memory, so it is queued again. {held_by(reading.processes)}."
         return Noted(level="warning", message=message)
     return None

@@ -89,7 +89,7 @@ def _card(card: CardReading) -> Finding:
 def _number_types(card: CardReading) -> Finding:
     if card.capability is None:
         return Finding(subject="number types", message="A CPU trains in fp32.")
-    path = "bf16, with Triton decode kernels" if card.capability >= (8, 0) else "fp16 with loss scaling, and no Triton"
+    path = "bf16, with Triton decode kernels" if card.has_bf16 else "fp16 with loss scaling, and no Triton"
     message = f"Compute capability {card.capability[0]}.{card.capability[1]} takes {path}."
     if card.capability >= (7, 0):
         return Finding(subject="number types", message=message)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.protocol import Event, Failed, Inputs, JobReport, Noted, Order, Result, StageFolder
+from onecard.store.versions import local_model_versions, require_same_models
 from onecard.worker.admission import Wait, admit
 from onecard.worker.launcher import Launcher
+from onecard.worker.steady import SteadyLauncher
 
 POLL_SECONDS = 0.2
 WAIT_SECONDS = 2
@@ -19,7 +21,7 @@ def run_stages(
     report: JobReport, inputs: Inputs, launcher: Launcher, output: Path
 ) -> Generator[tuple[int, News], None, None]:
     """Yields each stage's index with its order, its events and then its result. Closing this ends the stage."""
-    job = report.job
+    job, launcher, models = report.job, SteadyLauncher(launcher), local_model_versions(inputs)
     for index in range(len(job.stages)):
         told = None
         while isinstance(start := admit(job, index, report.facts, launcher), Wait):
@@ -27,6 +29,7 @@ def run_stages(
                 yield index, Noted(level="warning", message=f"Waiting for {start.reason}.")
             told = start
             time.sleep(WAIT_SECONDS)
+        require_same_models(inputs, models)
         folder = StageFolder(output / job.stage_name(index))
         order = Order(job=job, index=index, inputs=inputs, card=start.card)
         folder.write_order(order)

@@ -10,7 +10,7 @@ from onecard.client.job_file import Source, load_job
 from onecard.client.launch import absolute
 from onecard.client.records import Forecast
 from onecard.pipeline.protocol import Card, CheckDataset, DataFile, DatasetReport, Inputs
-from onecard.pipeline.spec import parse_job
+from onecard.pipeline.spec import DataKind, parse_job
 from onecard.server.checks import run_check
 from onecard.server.models import resolve_model
 from onecard.server.planning import Planning, card_with
@@ -47,6 +47,6 @@ def planning_of(file: Path, card: Card, model_folders: Sequence[Path]) -> Planni
     return Planning(job=job, inputs=inputs, rows=rows, card=card, cache=cache)
 
 
-def _count_rows(file: DataFile, cache: Cache) -> int:
+def _count_rows(file: DataFile, cache: Cache) -> dict[DataKind, int]:
     entry = cache.rows(file)
-    return entry.read() or entry.write(run_check(CheckDataset(file=file), DatasetReport).rows)
+    return entry.read() or entry.write(run_check(CheckDataset(file=file), DatasetReport).rows_by_kind)

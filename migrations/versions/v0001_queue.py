@@ -34,6 +34,7 @@ def upgrade() -> None:
         Column("state", String, nullable=False, index=True),
         Column("spec", String, nullable=False),
         Column("inputs", String, nullable=False),
+        Column("model_versions", String, nullable=False),
         Column("facts", String, nullable=False),
         Column("idempotency_key", String),
         Column("fingerprint", String, nullable=False),

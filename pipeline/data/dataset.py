@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from onecard.pipeline.data.columns import Fields, Unusable, parse_mapping
 from onecard.pipeline.data.files import Record, is_table, quoted, read_records, shorten
-from onecard.pipeline.data.formats import CONVERTERS, Fields, Unusable, flatten, parse_mapping
+from onecard.pipeline.data.formats import CONVERTERS, flatten
 from onecard.pipeline.data.rows import Pair, Row
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.protocol import DataFile, DatasetReport, Skipped, SkippedRow
@@ -25,16 +26,18 @@ _HEADER_ADVICE = (
 
 
 def describe(file: DataFile) -> DatasetReport:
-    """The kinds that the file serves. The counts and the preview are those of the richest one."""
+    """The kinds that the file serves. The headline counts and the preview are of the richest that most rows serve."""
     reading = _Reading(file, _RICHEST_FIRST)
     deque(reading, maxlen=0)
-    richest = next(tally for tally in reading.tallies.values() if tally.rows)
+    usable = max(tally.rows for tally in reading.tallies.values())
+    # Not simply the largest tally: a flawed pair or conversation is still a prompt, so its flaw would go untold.
+    main = next(tally for tally in reading.tallies.values() if 2 * tally.rows >= usable)
     unused = {"unused_columns": quoted(reading.unused)} if reading.unused else {}
     return DatasetReport(
-        kinds=[kind for kind in CONVERTERS if reading.tallies[kind].rows],
-        rows=richest.rows,
-        skipped=Skipped(count=richest.skipped, reasons=richest.first_skips),
-        preview=[{**_preview(row), **unused} for row in richest.first_rows],
+        rows_by_kind={kind: rows for kind in CONVERTERS if (rows := reading.tallies[kind].rows)},
+        rows=main.rows,
+        skipped=Skipped(count=main.skipped, reasons=main.first_skips),
+        preview=[{**_preview(row), **unused} for row in main.first_rows],
     )
 
 

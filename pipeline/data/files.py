@@ -66,9 +66,9 @@ def is_table(file: DataFile) -> bool:
 def read_records(file: DataFile) -> Iterator[Record | SkippedRow]:
     """Every row of the file but the blank ones."""
     ending = _ending(file)
-    if ending not in (*_JSON_ENDINGS, *_SEPARATORS):
+    if ending not in (endings := (*_JSON_ENDINGS, *_SEPARATORS)):
         raise JobError(
-            "Only .json, .jsonl, .csv and .tsv files can be read, as they are or packed as .gz or .xz. "
+            f"Only {', '.join(endings)} files can be read, as they are or packed as {' or '.join(_OPENERS)}. "
             "Export it as one of those, or correct the ending of its name."
         )
     opener = _OPENERS.get(PurePath(fold(file.name)).suffix, open)

@@ -1,31 +1,15 @@
 """A record's cells to a row. Every known layout is read as an opening (the turns before the reply) and its replies."""
 
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Literal
 
-from onecard.pipeline.data.files import REPEATED, Cells, fold, quoted
+from onecard.pipeline.data.columns import Fields, Unusable, as_text, is_filled
+from onecard.pipeline.data.files import Cells, fold, quoted
 from onecard.pipeline.data.rows import Conversation, Message, Messages, Pair, Prompt, Row
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.spec import DataKind
 
-FIELDS = {
-    "system": ("system", "system_prompt", "system_message"),
-    "history": ("history",),
-    "messages": ("messages", "conversations", "conversation"),
-    "instruction": ("instruction",),
-    "prompt": ("prompt", "question", "query", "user_input"),
-    "input": ("input",),
-    "context": ("context", "passage"),
-    "options": ("options", "choices"),
-    "response": ("response", "completion", "answer", "output"),
-    "chosen": ("chosen", "response_j", "completion_a", "preferred_output"),
-    "rejected": ("rejected", "response_k", "completion_b", "non_preferred_output"),
-}
-"""Each part of a row, and the columns that hold it when no mapping says otherwise."""
-
-_FIELD_OF = {column: field for field, columns in FIELDS.items() for column in columns}
 _REQUEST_FIELDS = ("instruction", "prompt", "input", "context", "options")
 _SUMMARY_COLUMNS = {"info", "summaries", "choice"}
 _VERDICT_COLUMNS = {"label", "winner", "preference", "preferred", "choice"}
@@ -42,82 +26,6 @@ _HUMAN = re.compile(r"(?:\A\s*|\r?\n\r?\n)Human: ?")
 _ASSISTANT = re.compile(r"\r?\n\r?\nAssistant: ?")
 _MESSAGES_AS_TEXT = re.compile(r"""(?s)\[?\{.*["'](role|from)["']: ?["'](user|human|assistant|gpt)["']""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class Unusable(Exception):
-    """This row cannot serve. Others in its file may."""
-
-
-def parse_mapping(columns: Mapping[str, str]) -> dict[str, str]:
-    """A user's `columns` as field -> column. An empty column turns its field off."""
-    if unknown := [name for name in columns if fold(name) not in _FIELD_OF]:
-        raise JobError(
-            f"Its columns mapping has the unknown key {quoted(unknown)}. The keys are {', '.join(FIELDS)}; "
-            'the file\'s own names go on the right, as in {"prompt": "request"}.'
-        )
-    mapping = {_FIELD_OF[fold(name)]: fold(column) for name, column in columns.items()}
-    if len(mapping) < len(columns):
-        raise JobError(f"Two keys of its columns mapping ({quoted(columns)}) mean the same. Keep one of them.")
-    return mapping
-
-
-class Fields:
-    """A record's cells under our names. An empty cell is the same as none."""
-
-    def __init__(self, cells: Cells, mapping: Mapping[str, str]) -> None:
-        self.cells = cells
-        self.mapping = mapping
-        self.columns = {field: column for field, column in mapping.items() if column and _is_filled(cells.get(column))}
-        self.unused: list[str] = []
-        for column, value in cells.items():
-            if column in mapping.values() or not _is_filled(value):
-                continue
-            if (field := self._field_of(column)) is None:
-                self.unused.append(column)
-            elif (first := self.columns.setdefault(field, column)) != column and cells[first] != value:
-                raise JobError(f"Both {first!r} and {column!r} could be the {field}. {self.advice({field: first})}")
-
-    def __contains__(self, field: str) -> bool:
-        return field in self.columns
-
-    def value(self, field: str) -> object:
-        if field not in self:
-            return None
-        value = self.cells[self.columns[field]]
-        if value is REPEATED:
-            raise Unusable(f"Two columns are named {self.columns[field]!r}. Rename one.")
-        return value
-
-    def text(self, field: str) -> str:
-        value = self.value(field)
-        if value is not None and not isinstance(value, str):
-            advice = self.advice({field: ""})
-            raise Unusable(f"{self.columns[field]!r} is not text. Make it text, or leave it out. {advice}")
-        return value or ""
-
-    def missing(self, field: str) -> Unusable:
-        """Why the row has nothing for this field."""
-        alternatives = (field, "instruction", "messages") if field == "prompt" else (field,)
-        if empty := [name for name in self.cells if self._field_of(name) in alternatives]:
-            return Unusable(f"{quoted(empty)} is empty.")
-        if self.unused == ["text"] and not self.columns:
-            advice = self.advice({"prompt": "text"})
-            return Unusable(f"Bare text has no reply to learn. Split it in two, or use it as prompts only. {advice}")
-        return Unusable(f"No column holds the {field}. {self.advice({field: self._likeliest_column()})}")
-
-    def advice(self, change: Mapping[str, str]) -> str:
-        example = json.dumps({**self.mapping, **change}, ensure_ascii=False).encode(errors="replace").decode()
-        return f"The columns are {quoted(self.cells)}. Give a columns mapping, such as {example}."
-
-    def _field_of(self, column: str) -> str | None:
-        mapped = next((field for field, name in self.mapping.items() if name == column), None)
-        return mapped or (None if _FIELD_OF.get(column) in self.mapping else _FIELD_OF.get(column))
-
-    def _likeliest_column(self) -> str:
-        """The first spare column that reads like a sentence, since the others tend to be ids and labels."""
-        spare = self.unused + [self.columns[field] for field in ("input", "context") if field in self]
-        names = [name for name in spare if name.replace(" ", "_").isidentifier() and len(name) <= 40]
-        return max(names, key=lambda name: len(_as_text(self.cells[name]).split(maxsplit=2)), default="COLUMN")
 
 
 def to_prompt(fields: Fields) -> Prompt:
@@ -167,8 +75,8 @@ def flatten(cells: Cells) -> Cells:
     match cells:
         case {"info": dict(info), "summaries": [{"text": first}, {"text": second}], "choice": "0" | "1" as choice}:
             labels = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "POST: ", "article": "ARTICLE: "}
-            if _as_text(info.get("post")) or _as_text(info.get("article")):
-                parts = [label + text for key, label in labels.items() if (text := _as_text(info.get(key)))]
+            if as_text(info.get("post")) or as_text(info.get("article")):
+                parts = [label + text for key, label in labels.items() if (text := as_text(info.get(key)))]
                 chosen, rejected = (first, second) if choice == "0" else (second, first)
                 return {"prompt": "\n\n".join([*parts, "TL;DR:"]), "chosen": chosen, "rejected": rejected}
     raise Unusable("A comparison needs a post or article in 'info', two 'summaries', and a 'choice' of 0 or 1.")
@@ -271,7 +179,7 @@ def _content(value: object) -> str:
 
 
 def _refuse_attachments(cells: Cells) -> None:
-    if found := [name for name in _ATTACHMENTS if name in cells and _is_filled(cells[name])]:
+    if found := [name for name in _ATTACHMENTS if name in cells and is_filled(cells[name])]:
         raise Unusable(f"The row has {quoted(found)}. Tool calls, images and other media are not supported.")
 
 
@@ -303,11 +211,3 @@ def _without_reply(messages: Messages) -> Messages:
 
 def _has_user(messages: Messages) -> bool:
     return any(turn.role == "user" for turn in messages)
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else ""
-
-
-def _is_filled(value: object) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})

@@ -29,6 +29,7 @@ class DatasetView(BaseModel):
     columns: dict[str, str]
     created_at: float
     kinds: list[DataKind]
+    rows_by_kind: dict[DataKind, int]
     rows: int
     skipped: Skipped
     preview: list[dict[str, object]]
@@ -59,9 +60,10 @@ def get_dataset(dataset_id: str, service: TheService, caller: Caller) -> Dataset
 
 def _parse_columns(columns: str) -> dict[str, str]:
     try:
-        return TypeAdapter(dict[str, str]).validate_json(columns)
+        given = TypeAdapter(dict[str, str | None]).validate_json(columns)
     except ValidationError:
         raise JobError('\'columns\' must be a JSON object of names, such as {"prompt": "request"}.') from None
+    return {field: column or "" for field, column in given.items()}
 
 
 def _admit(store: Store, owner: UserRow, name: str, columns: dict[str, str], content: BinaryIO) -> DatasetRow:
@@ -80,5 +82,6 @@ def _view(row: DatasetRow) -> DatasetView:
         bytes=row.bytes,
         columns=row.columns,
         created_at=row.created_at,
+        kinds=row.report.kinds,
         **dict(row.report),
     )

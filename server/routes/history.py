@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict
 from starlette.concurrency import run_in_threadpool
 
+from onecard.pipeline.errors import JobError
 from onecard.server.context import OwnJob, TheService
 from onecard.server.pages import DEFAULT_LIMIT, MAX_LIMIT, Limit, Page
 from onecard.store.history import EventType
@@ -46,6 +47,11 @@ class Cursor:
     stage: str | None = None
     after: Annotated[int, Query(ge=0, le=LARGEST_ID)] = 0
     limit: Limit = DEFAULT_LIMIT
+
+    def __post_init__(self) -> None:
+        names = [stage.name for stage in self.job.stages]
+        if self.stage is not None and self.stage not in names:
+            raise JobError(f"{self.job.id} has no stage {self.stage[:100]!r}. Use one of: {', '.join(names)}.")
 
     def page(self, types: Collection[EventType]) -> Page[EventView]:
         history = self.service.store.history

@@ -1,10 +1,10 @@
 """Whether a job would fit, and how. Nothing is queued."""
 
+import re
 from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Query
-from pydantic import ByteSize, TypeAdapter
 
 from onecard.pipeline.errors import JobError
 from onecard.server.context import Caller, TheService
@@ -13,7 +13,8 @@ from onecard.server.planning import PlanView
 
 router = APIRouter(prefix="/v1/plans")
 
-_SIZE = TypeAdapter(ByteSize)
+UNITS = {"": 1, "MB": 10**6, "GB": 10**9, "MIB": 2**20, "GIB": 2**30}
+"""Bytes, and the command line's units. Neither side may import the other, so a test holds them together."""
 
 
 @router.post("", openapi_extra=JOB_BODY)
@@ -23,18 +24,18 @@ async def plan_job(
     caller: Caller,
     memory: Annotated[str | None, Query(max_length=24, description="Bytes, or a size such as 8GiB.")] = None,
 ) -> PlanView:
-    planning = await to_thread.run_sync(planning_for, service, caller, job, None if memory is None else _size(memory))
+    planning = await to_thread.run_sync(
+        planning_for, service, caller, job, None if memory is None else parse_size(memory)
+    )
     # Only a plan that needs a check waits behind other checks.
     shapes = await to_thread.run_sync(planning.known_shapes)
     shapes = shapes or await to_thread.run_sync(planning.read_shapes, limiter=service.check_slots)
     return await to_thread.run_sync(planning.plan, shapes)
 
 
-def _size(text: str) -> int:
-    try:
-        size = int(_SIZE.validate_python(text))
-    except ValueError:
-        size = 0
-    if size <= 0:
-        raise JobError(f"memory is {text!r}, which is not a size. Give bytes, or write it like 8GiB.")
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15})|(\d{1,9}(?:\.\d+)?) ?([MG]I?B)", text.strip().upper())
+    size = round(float(match[1] or match[2]) * UNITS[match[3] or ""]) if match else 0
+    if not size:
+        raise JobError(f"memory is {text!r}, which is not a size. Give bytes, or write it like 11GiB, 12GB or 512MiB.")
     return size

@@ -1,9 +1,11 @@
 """Admins add and list the people who may use the server."""
 
 from fastapi import APIRouter, Depends
-from pydantic import BaseModel, Field
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from onecard.pipeline.spec import Settings
+from onecard.server.bodies import JsonBody, described_as
 from onecard.server.context import TheService, require_admin
 from onecard.server.pages import DEFAULT_LIMIT, Limit, Page
 
@@ -24,9 +26,13 @@ class UserWithToken(UserView):
     token: str
 
 
-@router.post("", status_code=201)
-def add_user(user: NewUser, service: TheService) -> UserWithToken:
+@router.post("", status_code=201, openapi_extra=described_as(NewUser.model_json_schema()))
+def add_user(given: JsonBody, service: TheService) -> UserWithToken:
     """The token is shown this once."""
+    try:
+        user = NewUser.model_validate(given)
+    except ValidationError as error:
+        raise RequestValidationError([fault | {"loc": ("body", *fault["loc"])} for fault in error.errors()]) from None
     return UserWithToken(name=user.name, admin=user.admin, token=service.store.users.add(user.name, admin=user.admin))
 
 

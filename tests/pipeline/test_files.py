@@ -56,7 +56,7 @@ def test_every_container_gives_the_same_rows(tmp_path: Path, name: str) -> None:
 
 REFUSED: dict[str, tuple[str | bytes, str]] = {
     "table.parquet": (b"PAR1", "Only .json"),
-    "book.xlsx": (b"PK", "Only .json"),
+    "book.xlsx": (b"PK", "Only .json.*ndjson.*txt"),
     "story.txt": ("Once upon a time.\n", "Plain text"),
     "empty.jsonl": ("", "no rows"),
     "header.csv": ("prompt,response\n", "no rows"),

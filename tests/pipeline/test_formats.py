@@ -167,8 +167,14 @@ def test_a_mapping_renames_settles_and_turns_off(tmp_path: Path) -> None:
 
 
 def test_the_report_counts_all_and_shows_a_little(tmp_path: Path) -> None:
-    rows = [{**PAIR, "chosen": "x" * 500, "source": "web"}] * 4 + [{**PAIR, "chosen": "No."}] * 101
+    rows = [{**PAIR, "chosen": "x" * 500, "source": "web"}] * 400 + [{**PAIR, "chosen": "No."}] * 101
     report = describe(saved(tmp_path, *rows))
-    assert (report.rows, report.skipped.count, len(report.skipped.reasons)) == (4, 101, 100)
+    assert (report.rows, report.skipped.count, len(report.skipped.reasons)) == (400, 101, 100)
     shown = {"prompt": chat(ASK), "chosen": "x" * 200 + "…", "rejected": "No.", "unused_columns": "'source'"}
     assert report.preview == [shown] * 3
+
+
+def test_one_pair_does_not_make_a_file_of_conversations_a_file_of_pairs(tmp_path: Path) -> None:
+    report = describe(saved(tmp_path, PAIR, *[{"prompt": "Tea?", "response": "Yes."}] * 8, {"prompt": "Tea?"}))
+    assert report.rows_by_kind == {"sft": 9, "preference": 1, "prompts": 10}
+    assert (report.rows, [row.line for row in report.skipped.reasons]) == (9, [10])

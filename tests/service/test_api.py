@@ -110,6 +110,25 @@ def test_other_mistakes_are_problems_too(server, member, finished):
     assert "already" in detail(server.http.post("/v1/users", json={"name": "member"}), 409)
 
 
+def test_a_body_is_json_whatever_it_is_called_and_has_no_key_twice(server):
+    def post(body):
+        return server.http.post(
+            "/v1/users", content=body, headers={"Content-Type": "application/x-www-form-urlencoded"}
+        )
+
+    assert post('{"name": "curly"}').status_code == 201
+    assert "not JSON" in detail(post("name=moe"), 422)
+    assert "body name: Field required" in detail(post("{}"), 422)
+    assert "'name' twice" in detail(post('{"name": "moe", "name": "larry"}'), 422)
+
+
+@pytest.mark.parametrize("route", ["events", "metrics", "samples"])
+def test_an_unknown_stage_is_refused_with_the_known_ones(server, finished, route):
+    url = f"/v1/jobs/{finished['id']}/{route}"
+    assert "1-sft, 2-reward, 3-ppo, 4-merge" in detail(server.http.get(url, params={"stage": "ppo"}), 422)
+    assert server.http.get(url, params={"stage": "3-ppo"}).json()["data"]
+
+
 @pytest.mark.parametrize(("route", "cursor"), [("events", "id"), ("samples", "id"), ("artifacts", "path")])
 def test_small_pages_add_up_to_the_whole_list(server, finished, route, cursor):
     url = f"/v1/jobs/{finished['id']}/{route}"

@@ -2,19 +2,24 @@
 
 import io
 import unicodedata
+from types import SimpleNamespace
 
 import pytest
 import typer
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
 from onecard.client.credentials import Credentials, find_credentials, save_credentials
-from onecard.client.errors import ClientError
+from onecard.client.errors import ClientError, Unreachable
+from onecard.client.follow import submit_file
 from onecard.client.job_file import load_job
 from onecard.client.options import parse_headroom, parse_size
 from onecard.client.progress import progress
 from onecard.client.screen import Screen, inert
+from onecard.pipeline.errors import JobError
+from onecard.server.routes import plans
 
 LOCAL = Credentials("http://127.0.0.1:1", "the admin's")
 SAVED = Credentials("http://team.invalid", "mine")
@@ -31,7 +36,8 @@ def signed_in(tmp_path, monkeypatch):
     (tmp_path / "onecard/server.url").write_text(LOCAL.url)
     (tmp_path / "onecard/admin.token").write_text(LOCAL.token)
     save_credentials(SAVED)
-    return tmp_path / "onecard"
+    with FileLock(tmp_path / "onecard/serve.lock"):
+        yield tmp_path / "onecard"
 
 
 def test_the_environment_comes_before_a_login_and_that_before_the_default_home(signed_in, monkeypatch):
@@ -75,6 +81,8 @@ def test_each_distinct_file_is_named_once(tmp_path):
         ("stages: &loop [*loop]", "cannot be read"),
         ("stages: [{data: job.yaml}, {data: missing.csv}]", "no file .*missing.csv"),
         ("stages: [{data: {file: job.yaml, colums: {}}}]", "is not data"),
+        ("stages:\n  - kind: sft\n    kind: ppo", "'kind' on line 3 repeats the one on line 2"),
+        ("stages: [{data: {file: job.yaml, columns: {rejected: no}}}]", "in quotes"),
     ],
 )
 def test_a_bad_job_file_is_refused_before_any_upload(tmp_path, text, words):
@@ -107,3 +115,39 @@ def test_sizes_need_a_unit():
     for text in ("11", "0GiB", "-1GB"):
         with pytest.raises(typer.BadParameter):
             parse_size(text)
+
+
+def test_the_api_takes_bytes_and_just_the_sizes_that_the_command_line_does():
+    assert plans.parse_size("1000") == 1000
+    for text in (f"{number}{unit}" for number in ("8", "1.5 ") for unit in ("MB", "gb", "MiB", "GiB")):
+        assert plans.parse_size(text) == parse_size(text)
+    for text in ("8G", "1TB", "8KiB", "1.5"):
+        with pytest.raises(JobError):
+            plans.parse_size(text)
+        with pytest.raises(typer.BadParameter):
+            parse_size(text)
+
+
+def test_a_merged_key_can_be_overridden_and_a_null_column_is_turned_off(tmp_path):
+    file = tmp_path / "job.yaml"
+    file.write_text("stages: [&a {steps: 1, data: {file: job.yaml, columns: {context: }}}, {<<: *a, steps: 2}]")
+    assert load_job(file, lambda source: source.columns)["stages"][1] == {"steps": 2, "data": [(("context", ""),)]}
+
+
+def test_submit_tries_once_more_with_the_same_key_and_says_when_it_cannot_know(tmp_path, capsys):
+    (tmp_path / "job.yaml").write_text("model: m")
+    keys, faults = [], [Unreachable(), None, KeyboardInterrupt(), Unreachable(), Unreachable()]
+
+    def submit(_, idempotency_key):
+        keys.append(idempotency_key)
+        if fault := faults.pop(0):
+            raise fault
+        return {"id": "job-1"}
+
+    arguments = SimpleNamespace(submit=submit), tmp_path / "job.yaml", Screen()
+    assert submit_file(*arguments) == {"id": "job-1"}
+    for fault in (KeyboardInterrupt, Unreachable):
+        with pytest.raises(fault):
+            submit_file(*arguments)
+        assert "may queue the job" in capsys.readouterr().out
+    assert keys[0] == keys[1] != keys[2]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from onecard.client.credentials import local_credentials
 from tests.service.harness import ONECARD, Server, is_gone, wait_for
 
 STAGE = "onecard.pipeline.run_stage"
@@ -103,6 +104,17 @@ def test_a_killed_supervisor_leaves_nothing_running(tmp_path):
         server.process.kill()
         assert len(children) == 2
         assert wait_for(lambda: all(map(is_gone, children)), seconds=20)
+        assert (server.home / "server.url").exists()
+        assert local_credentials(server.home) is None
+
+
+def test_a_hangup_stops_the_server_in_good_order(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
+    with Server(tmp_path) as server:
+        signal.signal(signal.SIGHUP, before)
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.wait(30) == 0
+        assert not (server.home / "server.url").exists()
 
 
 def test_a_second_server_is_refused_the_home_and_the_port(server, tmp_path):

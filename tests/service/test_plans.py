@@ -58,6 +58,28 @@ def test_a_plan_is_refused_what_a_submission_is(server, member, sft_data):
         assert "memory" in detail(server.http.post("/v1/plans", params={"memory": memory}, json=sft_job(sft_data)), 422)
 
 
+def test_a_plan_counts_the_rows_of_its_stages_kind(server, sft_data, tmp_path):
+    rows = [{"prompt": "Tea?", "response": "Yes."}] * 99 + [{"prompt": "Tea?", "chosen": "Yes.", "rejected": "No."}]
+    mixed = server.client.upload(write_rows(tmp_path / "mixed.jsonl", rows))["id"]
+
+    def plan(**stage):
+        return server.http.post("/v1/plans", json={"model": "tiny", "stages": [{"batch_size": 10} | stage]})
+
+    assert [plan(kind=kind, data=mixed).json()["stages"][0]["steps"] for kind in ("sft", "reward")] == [10, 1]
+    for data in ({"data": sft_data}, {"data": mixed, "eval_data": sft_data}):
+        assert "sft.jsonl has no 'preference' rows" in detail(plan(kind="reward", **data), 422)
+
+
+def test_a_dataset_whose_file_has_gone_comes_back_with_another_upload(server, tmp_path):
+    file = write_rows(tmp_path / "gone.jsonl", [{"prompt": "Tea?", "response": "Yes."}])
+    data = server.client.upload(file)["id"]
+    (server.home / "datasets" / data).unlink()
+    for route in ("/v1/plans", "/v1/jobs"):
+        assert "Upload it again" in detail(server.http.post(route, json=sft_job(data)), 422)
+    assert server.client.upload(file)["id"] == data
+    assert server.client.plan(sft_job(data))["fits"]
+
+
 def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(server, project, tmp_path):
     save_tiny_model(project / "models" / "long", "gemma2", max_position_embeddings=16_384)
     rows = write_rows(tmp_path / "long.jsonl", [{"prompt": "Go on.", "completion": "on " * 4000}])
@@ -73,8 +95,9 @@ def test_a_job_that_cannot_fit_is_refused_with_changes_that_do(server, project, 
 
 
 def test_the_command_shows_each_phase_and_needs_only_a_config(server, large_job):
-    done = server.cli("plan", large_job, "--memory=24GiB")
+    done = server.cli("plan", large_job, "--memory=24GiB", f"--models={large_job.parent}")
     assert done.returncode == 0, done.stderr
+    assert "--models is not used" in done.stderr
     for words in ("a typical Ampere GPU", "KV cache", "rollout", "tokens a pass", "4-merge", "It fits"):
         assert words in done.stdout
 

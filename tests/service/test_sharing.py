@@ -4,14 +4,17 @@ import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import pynvml
 import pytest
 
+from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.footprint import GIB
 from onecard.pipeline.memory.planner import Planner
 from onecard.pipeline.memory.workload import workload_of
-from onecard.pipeline.protocol import Failed, Inputs, JobReport, Noted, Result
+from onecard.pipeline.protocol import Failed, Inputs, JobReport, Noted, Result, Stepped
 from onecard.server.job_view import Viewer
 from onecard.store.card import CardReading, Holder
 from onecard.store.tables import UserRow
@@ -31,6 +34,8 @@ class Machine:
     started: list = field(default_factory=list)
 
     def probe(self):
+        if isinstance(self.reading, Exception):
+            raise self.reading
         return self.reading
 
     def host_holders(self):
@@ -61,10 +66,14 @@ def machine(store, monkeypatch):
 
 def end(folder, failure=None):
     if failure:
-        folder.append_event(Failed(message=failure))
+        folder.append_event(failure)
     else:
         folder.write_result(Result(metrics={}, artifacts=[]))
     (folder.path / "end").touch()
+
+
+def starved():
+    return Failed(message="Step 3 does not fit, even with the smallest plan.", out_of_memory=True)
 
 
 def view(store, job):
@@ -128,13 +137,103 @@ def test_a_stage_that_is_crowded_out_waits_and_one_that_is_not_fails(store, mach
     job = queue(store)
     folder = machine.stage(1)
     machine.reading = card(taken=9)
-    end(folder, "Step 3 ran out of memory, even with the smallest plan.")
+    end(folder, starved())
     assert "game" in held(store, job)
     assert "queued again" in notes(store, job)[0]
 
     machine.reading = card()
-    end(machine.stage(2), "Step 3 ran out of memory, even with the smallest plan.")
+    end(machine.stage(2), starved())
     wait_for(lambda: view(store, job).status == "failed")
+
+
+def error_of(store, job):
+    return wait_for(lambda: view(store, job).error, seconds=20)
+
+
+def test_a_stage_that_was_killed_is_not_taken_for_one_that_was_crowded_out(store, machine):
+    job = queue(store)
+    machine.stage(1)
+    machine.reading = card(taken=9)
+    machine.started[0][1]._process.kill()
+    assert "SIGKILL" in error_of(store, job)
+
+
+def test_a_job_outlasts_a_card_that_cannot_be_read_and_a_reading_that_cannot_be_written(store, machine, caplog):
+    job = queue(store)
+    machine.stage(1)
+    machine.reading = pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+
+    def block_the_file():
+        store.home.card.unlink(missing_ok=True)
+        with suppress(FileExistsError):
+            store.home.card.mkdir()
+        return store.home.card.is_dir()
+
+    wait_for(block_the_file)
+    wait_for(lambda: "cannot be read" in caplog.text and "cannot be written" in caplog.text, seconds=20)
+    end(machine.stage(1))
+    end(machine.stage(2))
+    wait_for(lambda: view(store, job).status == "succeeded", seconds=20)
+
+
+def test_a_job_that_trips_the_worker_fails_alone_and_leaves_the_card(store, machine, monkeypatch):
+    def admit_but_one(job, *rest):
+        return 1 / 0 if job.name == "odd" else admit(job, *rest)
+
+    monkeypatch.setattr("onecard.worker.worker.admit", admit_but_one)
+    unplannable, garbled, _ = queue(store, SPEC.model_copy(update={"name": "odd"})), queue(store), queue(store)
+    assert "ZeroDivisionError" in error_of(store, unplannable)
+    machine.stage(1).append_event(Stepped(step=1, metrics={}))
+    assert "KeyError" in error_of(store, garbled)
+    assert machine.started[0][1].poll()
+    assert machine.stage(2)
+
+
+@pytest.mark.parametrize(("action", "state"), [("pause", "paused"), ("cancel", "cancelled"), (None, "queued")])
+def test_a_request_to_stop_at_the_end_of_a_stage_keeps_the_next_from_starting(store, action, state):
+    class Finishing(Machine):
+        def start(self, folder):
+            folder.write_result(Result(metrics={}, artifacts=[]))
+            (folder.path / "end").touch()
+            store.jobs.apply(job.id, action) if action else worker.stop()
+            return super().start(folder)
+
+    machine, job = Finishing(card()), queue(store)
+    worker = Worker(store, machine)
+    worker._run_job(store.jobs.claim())
+    job = store.jobs.get(job.id)
+    assert (job.state, job.current_stage.name, len(machine.started)) == (state, "2-merge", 1)
+
+
+@pytest.fixture
+def weights(tmp_path):
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m/model.safetensors").write_text("first")
+    return tmp_path / "m/model.safetensors"
+
+
+def test_no_stage_starts_on_a_model_that_has_been_replaced(store, machine, weights):
+    job = queue(store, models={"m": str(weights.parent)})
+    folder, submitted = machine.stage(1), weights.stat()
+    weights.write_text("another")
+    end(folder)
+    assert re.match(r"Stage 2-merge failed.*changed since.*m/model\.safetensors", error_of(store, job))
+
+    weights.write_text("first")
+    os.utime(weights, ns=(submitted.st_atime_ns, submitted.st_mtime_ns))
+    weights.with_name("README.md").touch()
+    store.jobs.apply(job.id, "resume")
+    assert machine.stage(2)
+
+
+def test_a_run_with_no_server_refuses_a_replaced_model_too(tmp_path, weights):
+    machine, inputs = Machine(card(taken=9)), Inputs(datasets={}, models={"m": str(weights.parent)})
+    news = run_stages(JobReport(job=SPEC, facts=FACTS, notes=[]), inputs, machine, tmp_path)
+    next(news)
+    weights.unlink()
+    machine.reading = card()
+    with pytest.raises(JobError, match="changed since"):
+        next(news)
 
 
 def test_a_job_waits_rather_than_stream_because_of_another_program():

@@ -1,0 +1,40 @@
+"""Telling that a file has changed, by its size and its time, since weights are too large to hash."""
+
+from pathlib import Path
+
+from onecard.pipeline.errors import JobError
+from onecard.pipeline.protocol import Inputs
+
+CHANGES_NAMED = 3
+
+Versions = dict[str, tuple[int, int]]
+"""By path."""
+
+
+def version(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def model_versions(location: str, pattern: str = "*") -> Versions:
+    """A Hub model has none. Hidden files and model cards are left out, as nothing loads them."""
+    files = sorted(Path(location).glob(pattern)) if Path(location).is_absolute() else []
+    return {
+        str(file): version(file)
+        for file in files
+        if file.is_file() and not file.name.startswith(".") and file.suffix != ".md"
+    }
+
+
+def local_model_versions(inputs: Inputs) -> Versions:
+    return {path: found for location in inputs.models.values() for path, found in model_versions(location).items()}
+
+
+def require_same_models(inputs: Inputs, submitted: Versions) -> None:
+    """Adapters and checkpoints would load onto other weights without complaint, and mean nothing there."""
+    if changed := sorted({Path(path) for path, _ in local_model_versions(inputs).items() ^ submitted.items()}):
+        names = ", ".join(f"{file.parent.name}/{file.name}" for file in changed[:CHANGES_NAMED])
+        raise JobError(
+            f"A model's files have changed since the job was submitted: {names}. "
+            "Submit the job again, or put the files back with their modification times."
+        )
