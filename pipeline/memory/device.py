@@ -31,6 +31,8 @@ class Device:
                 raise JobError(f"torch {torch.__version__} cannot use {card.name}. `onecard doctor` says why.")
             # cuDNN's attention builds a plan for each new shape, and no two passes have the same.
             torch.backends.cuda.enable_cudnn_sdp(False)
+            # fp16 is the path of cards that have no flash attention, and must be the same path on those that do.
+            torch.backends.cuda.enable_flash_sdp(precision != "fp16")
         self.cap(card.budget_bytes)
 
     def cap(self, limit: int) -> None:

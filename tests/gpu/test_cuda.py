@@ -33,6 +33,7 @@ def test_the_whole_pipeline_on_four_bits(job, model, card, family, precision):
     bench = job(*stages, base=model(family), card=card, quantization="nf4", precision=precision, template="chatml")
     assert max(result.metrics["reload_gap"] for result in bench.run()) < 0.05
     assert bench.series(2, "kl")[0] == 0
+    assert torch.backends.cuda.flash_sdp_enabled() == (precision != "fp16")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
