@@ -30,9 +30,9 @@ class Residency:
             if index < plan.streamed_layers:
                 self._stream_next_layer()
         embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()
-        self._unused = [] if logits or output.weight is embeddings.weight else [output]
+        unused = [] if logits or output.weight is embeddings.weight else [output]
         layers = {module for layer in anatomy.layers(model).values() for module in layer.modules()}
-        place(model, device, leave_out={*layers, *self._unused})
+        place(model, device, leave_out={*layers, *unused})
         embeddings.register_forward_pre_hook(lambda module, args: args[0].to(module.weight.device))
         embeddings.register_forward_hook(self._embedded)
         self.follow(plan)
