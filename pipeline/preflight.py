@@ -36,10 +36,8 @@ def check_job(check: CheckJob) -> JobReport:
     facts, notes = Facts(shapes=shapes), []
     for index, stage in enumerate(job.stages):
         if isinstance(stage, Training):
-            where, order = (
-                f"Stage {index + 1} ({stage.kind})",
-                Order(job=job, index=index, inputs=check.inputs, card=check.card),
-            )
+            where = f"Stage {index + 1} ({stage.kind})"
+            order = Order(job=job, index=index, inputs=check.inputs, card=check.card)
             try:
                 data = read_data(order, stage, shapes, MOST_ROWS)
             except JobError as error:

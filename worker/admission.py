@@ -9,7 +9,7 @@ from onecard.pipeline.memory.facts import Facts
 from onecard.pipeline.memory.footprint import GIB, MIB
 from onecard.pipeline.memory.forecast import least_card
 from onecard.pipeline.memory.plan import Plan
-from onecard.pipeline.memory.planner import Planner
+from onecard.pipeline.memory.planner import Planner, shortfall
 from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.protocol import Card, Failed, Noted
 from onecard.pipeline.spec import Job, Training
@@ -80,8 +80,7 @@ class _Admission:
 
     def _will_do(self, card: Card) -> bool:
         if not isinstance(self.job.stages[self.index], Training):
-            device, host = least_card(self.job, self.index, self.facts, card)
-            return device <= card.budget_bytes and (card.host_bytes is None or host <= card.host_bytes)
+            return not shortfall(*least_card(self.job, self.index, self.facts, card), card)
         plan, usual = self._plan(card), self._usual_plan
         # A stage keeps its plan to the end, and streaming is so slow that waiting is likely to be quicker.
         return plan is not None and usual is not None and (usual.streamed_layers > 0 or not plan.streamed_layers)

@@ -40,6 +40,9 @@ class Shape:
     def largest_matrix(self) -> int:
         return max((inputs * outputs for inputs, outputs in self.projections), default=0)
 
+    def adapter_parameters(self, rank: int) -> int:
+        return self.layers * self.layer_width * rank
+
     def weight_bytes(self, number_bytes: int, *, quantized: bool) -> int:
         linear = self.layers * self.layer_parameters
         each = NF4_BYTES + NF4_SCALE_BYTES if quantized else number_bytes

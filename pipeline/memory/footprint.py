@@ -179,7 +179,7 @@ class Footprint:
         if (guest := self.work.guest) is None:
             return 0
         size = self.work.number_bytes
-        adapter = 4 * guest.shape.layers * guest.shape.layer_width * self.work.rank * guest.adapted
+        adapter = 4 * guest.shape.adapter_parameters(self.work.rank) * guest.adapted
         return (
             guest.shape.weight_bytes(size, quantized=guest.quantized) - guest.shape.output_parameters * size + adapter
         )

@@ -113,7 +113,7 @@ def _stage(job: Job, index: int, facts: Facts, card: Card, pace: Mapping[str, fl
 
 
 def _merge(job: Job, index: int, shape: Shape, card: Card) -> StageForecast:
-    adapter, size = shape.layers * shape.layer_width * job.lora.rank, shape.parameters * shape.stored_bytes
+    adapter, size = shape.adapter_parameters(job.lora.rank), shape.parameters * shape.stored_bytes
     usage = checking(shape, number_bytes(job), quantized=False)
     usage = replace(usage, context=MERGE_CONTEXT[card.device])
     host = PROCESS[card.device] + min(size, SHARD_BYTES) + 24 * shape.largest_matrix + 8 * adapter

@@ -69,7 +69,7 @@ class Workload:
 
     @property
     def adapter_parameters(self) -> int:
-        return self.shape.layers * self.shape.layer_width * self.rank
+        return self.shape.adapter_parameters(self.rank)
 
 
 def number_bytes(job: Job) -> int:
