@@ -13,6 +13,7 @@ from onecard.server.routes import (
     artifacts,
     datasets,
     disk,
+    exports,
     history,
     jobs,
     machine,
@@ -46,7 +47,7 @@ def create_app(service: Service) -> FastAPI:
     answer_errors_as_problems(app)
     for routes in (
         *(machine, users, datasets, rewards, plans, jobs, queue, reservations),
-        *(history, artifacts, disk, readers, webhook, metrics),
+        *(history, exports, artifacts, disk, readers, webhook, metrics),
     ):
         app.include_router(routes.router)
     complete(app.openapi())  # FastAPI keeps the document, and serves that one.

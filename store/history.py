@@ -1,13 +1,14 @@
 """A job's events, step metrics and samples: copied from its stages' files, and read back in order."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, delete, func, select, true
 from sqlalchemy.orm import Session
 
-from onecard.pipeline.protocol import Checkpointed, Event, Noted, Started, Stepped
+from onecard.pipeline.protocol import Checkpointed, Event, Metrics, Noted, Started, Stepped
+from onecard.store.curves import Curve, thin
 from onecard.store.database import Database
 from onecard.store.home import Home
 from onecard.store.tables import EventRow, StageRow
@@ -16,6 +17,14 @@ EventType = Literal["status", "started", "step", "sample", "checkpoint", "note",
 
 ETA_STEPS = 20
 """About how many of the latest steps the time per step is averaged over."""
+STEPS_AT_ONCE = 1000
+
+
+@dataclass(frozen=True)
+class Step:
+    step: int
+    time: float
+    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -37,13 +46,48 @@ class History:
             session.add_all(_rows(session.get_one(StageRow, (job_id, index)), note))
 
     def page(
-        self, job_id: str, types: Collection[EventType], *, stage: str | None = None, after: int, limit: int
+        self,
+        job_id: str,
+        types: Collection[EventType],
+        *,
+        stage: str | None = None,
+        step: int | None = None,
+        after: int,
+        limit: int,
     ) -> list[EventRow]:
         query = select(EventRow).where(EventRow.job_id == job_id, EventRow.type.in_(types), EventRow.id > after)
         if stage is not None:
             query = query.where(EventRow.stage == stage)
+        if step is not None:
+            query = query.where(EventRow.step == step)
         with self.database.read() as session:
             return list(session.scalars(query.order_by(EventRow.id).limit(limit)))
+
+    def steps(self, stage: StageRow) -> Iterator[list[Step]]:
+        """In batches, with no transaction open between them: a slow reader would keep the log from being folded in."""
+        for first in range(1, stage.step + 1, STEPS_AT_ONCE):
+            wanted = _steps_of(stage, first, min(first + STEPS_AT_ONCE - 1, stage.step))
+            query = select(EventRow.step, EventRow.time, EventRow.data).where(wanted).order_by(EventRow.step)
+            with self.database.read() as session:
+                batch = [Step(step or 0, time, data["metrics"]) for step, time, data in session.execute(query)]
+            yield batch
+
+    def metric_names(self, stage: StageRow) -> set[str]:
+        each = func.json_each(EventRow.data, "$.metrics").table_valued("key")
+        query = select(each.c.key).select_from(EventRow).join(each, true()).where(_steps_of(stage, 1, stage.step))
+        with self.database.read() as session:
+            return set(session.scalars(query.distinct()))
+
+    def curves(self, stage: StageRow, names: Sequence[str], *, first: int, last: int, width: int) -> dict[str, Curve]:
+        values = (func.json_extract(EventRow.data, f"$.metrics.{name}") for name in names)
+        query = select(EventRow.step, *values).where(_steps_of(stage, first, last)).order_by(EventRow.step)
+        with self.database.read() as session:
+            return thin(session.connection().execute(query).yield_per(STEPS_AT_ONCE), names, width)
+
+
+def _steps_of(stage: StageRow, first: int, last: int) -> ColumnElement[bool]:
+    of_stage = (EventRow.job_id == stage.job_id) & (EventRow.stage == stage.name)
+    return of_stage & (EventRow.type == "step") & EventRow.step.between(first, last)
 
 
 def _track(session: Session, stage: StageRow, event: Event) -> None:

@@ -1,4 +1,4 @@
-"""What a job has done so far: events, metrics, samples and logs."""
+"""What a job has done so far: events, metrics, curves, samples and logs."""
 
 import time
 from collections.abc import AsyncIterator, Collection
@@ -8,16 +8,18 @@ from typing import Annotated, get_args
 import anyio
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
 from onecard.pipeline.errors import JobError
 from onecard.server.context import Caller, ReadableJob, TheService
 from onecard.server.pages import DEFAULT_LIMIT, MAX_LIMIT, Limit, Page
+from onecard.store.curves import Curve, width_for
 from onecard.store.errors import NotFound
 from onecard.store.history import EventType
 from onecard.store.logs import LogLine, read_log
 from onecard.store.states import ENDED
+from onecard.store.tables import JobRow, StageRow
 
 router = APIRouter(prefix="/v1/jobs/{job_id}")
 
@@ -25,6 +27,9 @@ POLL_SECONDS = 0.25
 KEEP_ALIVE_SECONDS = 15
 LARGEST_ID = 2**63 - 1
 ALL_BUT_SAMPLES = set(get_args(EventType)) - {"sample"}
+
+StepNumber = Annotated[int, Field(ge=1, le=LARGEST_ID)]
+MetricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,64}$")]
 
 
 class EventView(BaseModel):
@@ -39,6 +44,18 @@ class EventView(BaseModel):
     step: int | None
 
 
+class Curves(BaseModel):
+    width: int
+    curves: dict[str, Curve]
+
+
+def stage_named(job: JobRow, name: str) -> StageRow:
+    stages = {stage.name: stage for stage in job.stages}
+    if name not in stages:
+        raise JobError(f"{job.id} has no stage {name[:100]!r}. Use one of: {', '.join(stages)}.")
+    return stages[name]
+
+
 @dataclass
 class Cursor:
     """A place in one job's history, as the request gives it."""
@@ -47,17 +64,19 @@ class Cursor:
     caller: Caller
     job: ReadableJob
     stage: str | None = None
+    step: Annotated[int | None, Query(ge=0, le=LARGEST_ID)] = None
     after: Annotated[int, Query(ge=0, le=LARGEST_ID)] = 0
     limit: Limit = DEFAULT_LIMIT
 
     def __post_init__(self) -> None:
-        names = [stage.name for stage in self.job.stages]
-        if self.stage is not None and self.stage not in names:
-            raise JobError(f"{self.job.id} has no stage {self.stage[:100]!r}. Use one of: {', '.join(names)}.")
+        if self.stage is not None:
+            stage_named(self.job, self.stage)
 
     def page(self, types: Collection[EventType]) -> Page[EventView]:
         history = self.service.store.history
-        rows = history.page(self.job.id, types, stage=self.stage, after=self.after, limit=self.limit + 1)
+        rows = history.page(
+            self.job.id, types, stage=self.stage, step=self.step, after=self.after, limit=self.limit + 1
+        )
         views = (
             EventView(id=row.id, time=row.time, type=row.type, stage=row.stage, step=row.step, **row.data)
             for row in rows
@@ -115,6 +134,24 @@ def list_events(
 @router.get("/metrics")
 def list_metrics(cursor: Annotated[Cursor, Depends()]) -> Page[EventView]:
     return cursor.page(["step"])
+
+
+@router.get("/curves")
+def get_curves(
+    job: ReadableJob,
+    service: TheService,
+    stage: str,
+    metrics: Annotated[list[MetricName], Query(alias="metric", max_length=64)],
+    first_step: StepNumber = 1,
+    last_step: StepNumber = LARGEST_ID,
+    width: Annotated[StepNumber, Query(description="The fewest steps that a point may stand for.")] = 1,
+) -> Curves:
+    row, names = stage_named(job, stage), sorted(set(metrics))
+    last = min(last_step, row.step)
+    width = max(width, width_for(last - first_step + 1))
+    return Curves(
+        width=width, curves=service.store.history.curves(row, names, first=first_step, last=last, width=width)
+    )
 
 
 @router.get("/samples")

@@ -41,6 +41,10 @@ ACCESS = {
     "readers": [
         "GET /v1/jobs/{job_id}/events",
         "GET /v1/jobs/{job_id}/metrics",
+        "GET /v1/jobs/{job_id}/metrics.csv",
+        "GET /v1/jobs/{job_id}/tensorboard.zip",
+        "GET /v1/jobs/{job_id}/curves",
+        "GET /v1/jobs/{job_id}/artifacts.zip",
         "GET /v1/jobs/{job_id}/samples",
         "GET /v1/jobs/{job_id}/logs",
         "GET /v1/jobs/{job_id}/artifacts",
