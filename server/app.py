@@ -6,6 +6,7 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 
 from onecard.server.context import Service
+from onecard.server.dashboard import serve_dashboard
 from onecard.server.description import complete
 from onecard.server.gate import Gate
 from onecard.server.problems import answer_errors_as_problems
@@ -18,11 +19,13 @@ from onecard.server.routes import (
     jobs,
     machine,
     metrics,
+    models,
     plans,
     queue,
     readers,
     reservations,
     rewards,
+    session,
     users,
     webhook,
 )
@@ -44,9 +47,10 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     service.store.quotas.enforce()
     app.add_middleware(Gate, store=service.store)
+    serve_dashboard(app)
     answer_errors_as_problems(app)
     for routes in (
-        *(machine, users, datasets, rewards, plans, jobs, queue, reservations),
+        *(machine, session, users, datasets, models, rewards, plans, jobs, queue, reservations),
         *(history, exports, artifacts, disk, readers, webhook, metrics),
     ):
         app.include_router(routes.router)

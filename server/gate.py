@@ -1,4 +1,4 @@
-"""Checks the token, the body's size and the caller's load before any route runs.
+"""Checks the sender, the body's size and the caller's load before any route runs.
 
 This is middleware because FastAPI reads a whole body before it runs a route's dependencies.
 """
@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fastapi import HTTPException, Request
-from fastapi.security.utils import get_authorization_scheme_param
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from onecard.server.dashboard import is_dashboard
 from onecard.server.problems import problem_of
+from onecard.server.sign_in import refusal_of, sender_of
 from onecard.store.errors import Conflict, Unavailable
 from onecard.store.store import Store
 from onecard.store.tables import UserRow
@@ -59,7 +60,7 @@ class Gate:
     _open: defaultdict[str, set[_Body]] = field(default_factory=lambda: defaultdict(set))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
+        if scope["type"] != "http" or scope["path"] in OPEN_PATHS or is_dashboard(scope["path"]):
             return await self.app(scope, receive, send)
         try:
             body = await self._admit(Request(scope, receive))
@@ -83,18 +84,9 @@ class Gate:
         return _Body(request.receive, limit, partial(self._sign_in, request), self._open[user.name])
 
     async def _sign_in(self, request: Request) -> UserRow:
-        scheme, token = get_authorization_scheme_param(request.headers.get("authorization"))
-        if scheme.lower() != "bearer" or not token:
-            cause = "Send a token, as 'Authorization: Bearer TOKEN'."
-        elif user := await run_in_threadpool(self.store.users.with_token, token):
+        if user := await run_in_threadpool(sender_of, request, self.store.users):
             return user
-        else:
-            cause = "This server does not know that token, which may have been replaced or revoked."
-        raise HTTPException(
-            401,
-            f"{cause} An admin makes one with `onecard users NAME` or `onecard rotate NAME`.",
-            {"WWW-Authenticate": "Bearer"},
-        )
+        raise refusal_of(request)
 
 
 def _check_size(size: int, limit: int) -> None:

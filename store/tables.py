@@ -75,6 +75,16 @@ class UserRow(Base):
         return self.may_use(job) or self.name in job.readers or EVERYONE in job.readers
 
 
+class SessionRow(Base):
+    """A browser that has signed in. It ends with the token that it was opened with."""
+
+    __tablename__ = "sessions"
+
+    secret_hash: Mapped[str] = mapped_column(primary_key=True)
+    token_hash: Mapped[str]
+    expires_at: Mapped[float]
+
+
 class DatasetRow(Base):
     __tablename__ = "datasets"
 

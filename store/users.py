@@ -1,11 +1,11 @@
-"""People and their tokens. Only a token's hash is stored."""
+"""People, their tokens and their browsers' sessions. Of a secret, only the hash is stored."""
 
 import hashlib
 import secrets
 import time
 from dataclasses import dataclass
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from onecard.pipeline.protocol import publish
@@ -13,10 +13,25 @@ from onecard.store.database import Database
 from onecard.store.drafts import write_whole
 from onecard.store.errors import Conflict, NotFound
 from onecard.store.home import Home
-from onecard.store.tables import UserRow
+from onecard.store.tables import SessionRow, UserRow
 
 FIRST_ADMIN = "admin"
 """Its token is in the home. It cannot be revoked, so a server always has an admin."""
+SESSION_SECONDS = 30 * 24 * 3600
+MOST_SESSIONS = 50
+"""For each person. One more ends the oldest."""
+
+
+@dataclass(frozen=True)
+class SessionSecret:
+    """Either half is useless alone."""
+
+    cookie: str
+    key: str
+
+    @property
+    def hash(self) -> str:
+        return _hash(f"{self.cookie} {self.key}")
 
 
 @dataclass(frozen=True)
@@ -76,21 +91,36 @@ class Users:
             return get_user(session, name)
 
     def with_token(self, token: str) -> UserRow | None:
-        return self._with_hash(_hash(token))
+        with self.database.read() as session:
+            return session.scalar(select(UserRow).filter_by(token_hash=_hash(token)))
 
-    def is_signed_in(self, user: UserRow) -> bool:
-        """Whether the token that they came with still holds."""
-        return self._with_hash(user.token_hash) is not None
+    def open_session(self, user: UserRow) -> SessionSecret:
+        secret, now = SessionSecret(secrets.token_urlsafe(32), secrets.token_urlsafe(32)), time.time()
+        theirs = select(SessionRow.secret_hash).filter_by(token_hash=user.token_hash)
+        surplus = theirs.order_by(SessionRow.expires_at.desc()).offset(MOST_SESSIONS - 1)
+        with self.database.write.begin() as session:
+            session.execute(
+                delete(SessionRow).where(SessionRow.secret_hash.in_(surplus) | (SessionRow.expires_at < now))
+            )
+            session.add(
+                SessionRow(secret_hash=secret.hash, token_hash=user.token_hash, expires_at=now + SESSION_SECONDS)
+            )
+        return secret
+
+    def with_session(self, secret: SessionSecret) -> UserRow | None:
+        holds = (SessionRow.secret_hash == secret.hash) & (SessionRow.expires_at > time.time())
+        with self.database.read() as session:
+            return session.scalar(select(UserRow).where(UserRow.token_hash == SessionRow.token_hash, holds))
+
+    def close_session(self, secret: SessionSecret) -> None:
+        with self.database.write.begin() as session:
+            session.execute(delete(SessionRow).filter_by(secret_hash=secret.hash))
 
     def page(self, *, after: str, limit: int) -> list[UserRow]:
         with self.database.read() as session:
             return list(
                 session.scalars(select(UserRow).where(UserRow.name > after).order_by(UserRow.name).limit(limit))
             )
-
-    def _with_hash(self, token_hash: str) -> UserRow | None:
-        with self.database.read() as session:
-            return session.scalar(select(UserRow).filter_by(token_hash=token_hash))
 
 
 def get_user(session: Session, name: str) -> UserRow:

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Annotated, get_args
 
 import anyio
-from fastapi import APIRouter, Depends, Header, Query
+from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
 from onecard.pipeline.errors import JobError
-from onecard.server.context import Caller, ReadableJob, TheService
+from onecard.server.context import ReadableJob, TheService
 from onecard.server.pages import DEFAULT_LIMIT, MAX_LIMIT, Limit, Page
+from onecard.server.sign_in import sender_of
 from onecard.store.curves import Curve, width_for
 from onecard.store.errors import NotFound
 from onecard.store.history import EventType
@@ -61,7 +62,7 @@ class Cursor:
     """A place in one job's history, as the request gives it."""
 
     service: TheService
-    caller: Caller
+    request: Request
     job: ReadableJob
     stage: str | None = None
     step: Annotated[int | None, Query(ge=0, le=LARGEST_ID)] = None
@@ -111,7 +112,8 @@ class Cursor:
     def _may_still_read(self) -> bool:
         """Asked after a page is read, so that it holds nothing from after the answer changed."""
         store = self.service.store
-        return store.users.is_signed_in(self.caller) and store.readers.include(self.job.id, self.caller)
+        caller = sender_of(self.request, store.users)
+        return caller is not None and store.readers.include(self.job.id, caller)
 
 
 @router.get("/events", response_model=Page[EventView], responses={200: {"content": {"text/event-stream": {}}}})

@@ -1,4 +1,4 @@
-"""Whether a job would fit, and how. Nothing is queued."""
+"""Whether a job would fit, and how. Nothing is queued. And the plan of a job that has been."""
 
 import re
 from contextlib import suppress
@@ -8,18 +8,26 @@ from anyio import to_thread
 from fastapi import APIRouter, Query
 
 from onecard.pipeline.errors import JobError
-from onecard.server.context import Caller, TheService
+from onecard.pipeline.memory.forecast import StageForecast, forecast
+from onecard.pipeline.protocol import Card
+from onecard.server.context import Caller, ReadableJob, TheService
 from onecard.server.job_request import JOB_BODY, GivenJob, planning_for
 from onecard.server.pins import NotPinned, known_pin, last_pin
 from onecard.server.planning import PlanView
+from onecard.server.routes.history import stage_named
+from onecard.store.card import read_reading
 
-router = APIRouter(prefix="/v1/plans")
+router = APIRouter(prefix="/v1")
 
 UNITS = {"": 1, "MB": 10**6, "GB": 10**9, "MIB": 2**20, "GIB": 2**30}
 """Bytes, and the command line's units. Neither side may import the other, so a test holds them together."""
 
 
-@router.post("", openapi_extra=JOB_BODY)
+class StagePlan(StageForecast):
+    card: Card
+
+
+@router.post("/plans", openapi_extra=JOB_BODY)
 async def plan_job(
     job: GivenJob,
     service: TheService,
@@ -39,6 +47,18 @@ async def plan_job(
 
     # Only a plan that needs a check waits behind other checks.
     return await to_thread.run_sync(at_once) or await service.checks.run(caller, in_turn)
+
+
+@router.get("/jobs/{job_id}/plan")
+def get_plan(job: ReadableJob, service: TheService, stage: str) -> StagePlan:
+    """For the card as that stage last got it, or else as it is now."""
+    store, row = service.store, stage_named(job, stage)
+    try:
+        card = store.home.stage(job.id, row.name).read_order().card
+    except FileNotFoundError:
+        card = read_reading(store.home)
+    whole = forecast(job.spec, job.facts, card, store.paces.of(card.name))
+    return StagePlan(card=card, **dict(whole.stages[row.index]))
 
 
 def parse_size(text: str) -> int:

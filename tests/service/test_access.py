@@ -23,6 +23,9 @@ ACCESS = {
     "members": [
         "GET /metrics",
         "GET /v1/me",
+        "POST /v1/session",
+        "DELETE /v1/session",
+        "GET /v1/models",
         "GET /v1/gpu",
         "GET /v1/rewards",
         "GET /v1/usage",
@@ -44,6 +47,7 @@ ACCESS = {
         "GET /v1/jobs/{job_id}/metrics.csv",
         "GET /v1/jobs/{job_id}/tensorboard.zip",
         "GET /v1/jobs/{job_id}/curves",
+        "GET /v1/jobs/{job_id}/plan",
         "GET /v1/jobs/{job_id}/artifacts.zip",
         "GET /v1/jobs/{job_id}/samples",
         "GET /v1/jobs/{job_id}/logs",
@@ -123,7 +127,7 @@ def unexpected(answers, expected):
         route: answer.status_code
         for level, routes in answers.items()
         for route, answer in routes.items()
-        if answer.status_code not in ([expected[level]] if level in expected else [200, 422])
+        if answer.status_code not in ([expected[level]] if level in expected else [200, 201, 204, 422])
     }
 
 
