@@ -19,12 +19,14 @@ commands = typer.Typer()
 
 @commands.command()
 def login(
-    url: str, token: Annotated[str, typer.Option(prompt=True, hide_input=True, help="Asked for when left out.")]
+    url: str,
+    token: Annotated[str, typer.Option(prompt=True, hide_input=True, help="Asked for when left out.")],
+    as_json: AsJson = False,
 ) -> None:
     """Remember a server and your token for it."""
     credentials = Credentials(url.rstrip("/"), token.strip())
-    connect(credentials).gpu()
-    Screen().say(f"Signed in to {credentials.url}. The token is in {save_credentials(credentials)}")
+    user, file = connect(credentials).me(), save_credentials(credentials)
+    report(user, f"Signed in to {credentials.url} as {user['name']}. The token is in {file}", as_json)
 
 
 @commands.command()
@@ -87,13 +89,13 @@ def revoke(name: Annotated[str, typer.Argument(help="A user.")], as_json: AsJson
 
 
 @commands.command()
-def reset_admin(home: HomeFolder = None) -> None:
+def reset_admin(home: HomeFolder = None, as_json: AsJson = False) -> None:
     """Replace a lost admin token, on the server's own machine. The server may be running."""
     with server_extra():
         from onecard.client.launch.reset_admin import reset_admin_here
 
         file = reset_admin_here(home or default_home())
-    Screen().say(f"The admin's old token no longer works. The new one is in {file}")
+    report({"file": str(file)}, f"The admin's old token no longer works. The new one is in {file}", as_json)
 
 
 @commands.command()
@@ -122,7 +124,7 @@ def webhook(
     remove: Annotated[bool, typer.Option("--remove", help="Stop reporting.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show, set, test or remove the webhook that reports ended jobs and a lost card. For admins."""
+    """Show, set, test or remove the webhook. It reports ended jobs and a lost card. For admins."""
     if (url is not None) + test + remove > 1:
         raise typer.BadParameter("Give one of URL, --test and --remove.")
     client = connect()

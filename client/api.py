@@ -1,8 +1,12 @@
 """The Python client: one method for each route. Lists are iterators, which fetch page after page."""
 
+import io
 import json
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 from urllib.parse import quote
@@ -10,8 +14,11 @@ from urllib.parse import quote
 import httpx
 
 from onecard.client.credentials import Credentials, find_credentials
+from onecard.client.download import download
 from onecard.client.errors import ClientError, Refused, Unreachable
+from onecard.client.patience import POLL_SECONDS, Tell, patiently, silently
 from onecard.client.records import (
+    ENDED,
     Artifact,
     Dataset,
     Delivery,
@@ -25,6 +32,7 @@ from onecard.client.records import (
     User,
     Webhook,
 )
+from onecard.client.transfers import Moved
 from onecard.client.usage import Usage
 
 PAGE_SIZE = 1000
@@ -35,7 +43,7 @@ LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 class Client:
-    def __init__(self, credentials: Credentials | None = None) -> None:
+    def __init__(self, credentials: Credentials | None = None, *, timeout: float | httpx.Timeout = TIMEOUT) -> None:
         credentials = credentials or find_credentials()
         self.url, token = credentials.url, credentials.token.strip()
         if not (token and token.isascii() and token.isprintable()):
@@ -43,7 +51,7 @@ class Client:
         self._http = httpx.Client(
             base_url=(url := _parse_url(self.url)),
             headers={"Authorization": f"Bearer {token}"},
-            timeout=TIMEOUT,
+            timeout=timeout,
             # A proxy cannot reach this machine's loopback, and would be handed the token.
             trust_env=url.host not in LOOPBACK,
         )
@@ -54,10 +62,13 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self._http.close()
 
-    def upload(self, path: Path, columns: Mapping[str, str] | None = None) -> Dataset:
-        with path.open("rb") as file:
-            form = {"data": {"columns": json.dumps(dict(columns or {}))}, "files": {"file": (path.name, file)}}
+    def upload(self, path: Path | str, columns: Mapping[str, str] | None = None, *, moved: Moved = silently) -> Dataset:
+        with _Counted(path, moved) as file:
+            form = {"data": {"columns": json.dumps(dict(columns or {}))}, "files": {"file": (Path(path).name, file)}}
             return cast(Dataset, self._json("POST", "/v1/datasets", timeout=CHECK_TIMEOUT, **form))
+
+    def dataset(self, dataset_id: str) -> Dataset:
+        return cast(Dataset, self._json("GET", _dataset_path(dataset_id)))
 
     def import_dataset(self, request: Mapping[str, object]) -> Dataset:
         """A split of a Hub dataset, such as `{"hub": "openai/gsm8k", "subset": "main"}`."""
@@ -85,9 +96,20 @@ class Client:
     def job(self, job_id: str) -> Job:
         return cast(Job, self._json("GET", _job_path(job_id)))
 
-    def jobs(self) -> Iterator[Job]:
+    def jobs(self, most: int | None = None) -> Iterator[Job]:
         """Newest first."""
-        return self._list("/v1/jobs")
+        return islice(self._list("/v1/jobs", limit=most and min(most, PAGE_SIZE)), most)
+
+    def follow(self, job_id: str, *, tell: Tell = silently) -> Iterator[Job]:
+        """The job twice a second, through pauses and restarts of the server. The last one has ended."""
+        while (job := patiently(lambda: self.job(job_id), tell))["status"] not in ENDED:
+            yield job
+            time.sleep(POLL_SECONDS)
+        yield job
+
+    def wait(self, job_id: str) -> Job:
+        """Until it has succeeded, failed or been cancelled."""
+        return deque(self.follow(job_id), maxlen=1).pop()
 
     def steer(self, job_id: str, action: Literal["pause", "resume", "cancel", "finish"]) -> Job:
         return cast(Job, self._json("POST", _job_path(job_id, action)))
@@ -132,6 +154,10 @@ class Client:
     def metrics(self, job_id: str, stage: str | None = None) -> Iterator[Event]:
         return self._list(_job_path(job_id, "metrics"), stage=stage)
 
+    def export_metrics(self, job_id: str, form: Literal["metrics.csv", "tensorboard.zip"]) -> Iterator[bytes]:
+        with self._open("GET", _job_path(job_id, form)) as response:
+            yield from response.iter_bytes()
+
     def samples(self, job_id: str, stage: str | None = None) -> Iterator[Sample]:
         return self._list(_job_path(job_id, "samples"), stage=stage)
 
@@ -141,9 +167,19 @@ class Client:
     def artifacts(self, job_id: str) -> Iterator[Artifact]:
         return self._list(_job_path(job_id, "artifacts"), cursor="path")
 
-    def read_artifact(self, job_id: str, path: str) -> Iterator[bytes]:
-        with self._open("GET", _job_path(job_id, "artifacts", *path.split("/"))) as response:
+    def read_artifact(self, job_id: str, path: str, *, start: int = 0) -> Iterator[bytes]:
+        headers = {"Range": f"bytes={start}-"} if start else {}
+        with self._open("GET", _job_path(job_id, "artifacts", *path.split("/")), headers=headers) as response:
             yield from response.iter_bytes()
+
+    def download(
+        self, job_id: str, output: Path | str, under: str = "", *, moved: Moved = silently, tell: Tell = silently
+    ) -> list[Path]:
+        """Copy the artifacts at or below `under` into `output`, by their paths in the job, and check them.
+
+        A file that was cut off carries on, one that is there is not fetched again, and none is overwritten.
+        """
+        return download(self, job_id, Path(output), under, moved, tell)
 
     def usage(self) -> Usage:
         """With all pages of its `data`."""
@@ -160,7 +196,7 @@ class Client:
         self._delete(_job_path(job_id, "merged"))
 
     def delete_dataset(self, dataset_id: str) -> None:
-        self._delete(f"/v1/datasets/{quote(dataset_id, safe='')}")
+        self._delete(_dataset_path(dataset_id))
 
     def gpu(self) -> dict[str, Any]:
         return cast(dict[str, Any], self._json("GET", "/v1/gpu"))
@@ -204,7 +240,7 @@ class Client:
         self._delete("/v1/webhook")
 
     def _list(self, path: str, *, cursor: str = "id", **filters: Any) -> Iterator[Any]:
-        query = {name: value for name, value in filters.items() if value} | {"limit": PAGE_SIZE}
+        query = {"limit": PAGE_SIZE} | {name: value for name, value in filters.items() if value}
         while True:
             page = self._json("GET", path, params=query)
             yield from page["data"]
@@ -230,12 +266,25 @@ class Client:
         try:
             with self._http.stream(method, path, **options) as response:
                 if response.headers.get("content-type") == "application/problem+json":
-                    raise Refused(json.loads(response.read())["detail"])
+                    raise Refused(json.loads(response.read())["detail"], response.status_code)
                 if not response.is_success:
                     raise Unreachable(f"{self.url} answered {response.status_code}, and not as onecard does.")
                 yield response
         except httpx.TransportError as error:
             raise Unreachable(f"Cannot reach {self.url}: {error}. Is `onecard serve` running there?") from error
+
+
+class _Counted(io.FileIO):
+    """A file that says how much of it has been read."""
+
+    def __init__(self, path: Path | str, moved: Moved) -> None:
+        super().__init__(path)
+        self._moved, self._size = moved, Path(path).stat().st_size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        self._moved(self.tell(), self._size)
+        return chunk
 
 
 def _parse_url(text: str) -> httpx.URL:
@@ -253,6 +302,10 @@ def _job_path(*parts: str) -> str:
     if not all(part.strip(".") for part in parts):
         raise ClientError(f"{'/'.join(parts)!r} names no job. `onecard jobs` lists them.")
     return "/v1/jobs/" + "/".join(quote(part, safe="") for part in parts)
+
+
+def _dataset_path(dataset_id: str) -> str:
+    return f"/v1/datasets/{quote(dataset_id, safe='')}"
 
 
 def _user_path(name: str) -> str:

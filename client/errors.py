@@ -15,3 +15,10 @@ class Unreachable(ClientError):
 
 class Refused(ClientError):
     """The server answered with a problem."""
+
+    def __init__(self, detail: str, status: int) -> None:
+        super().__init__(detail, status)
+        self.detail, self.status = detail, status
+
+    def __str__(self) -> str:
+        return self.detail

@@ -57,7 +57,7 @@ def load_job(file: Path, name_of: Callable[[Source | HubSplit], str]) -> dict[st
     stages = job["stages"] if isinstance(job.get("stages"), list) else []
     # Every file is found before any is named, so that a mistyped path costs no upload.
     found = [
-        (stage, field, [_source(entry, file.parent) for entry in _as_list(stage[field])])
+        (stage, field, [parse_source(entry, file.parent) for entry in _as_list(stage[field])])
         for stage in stages
         for field in ("data", "eval_data")
         if isinstance(stage, dict) and field in stage
@@ -66,6 +66,16 @@ def load_job(file: Path, name_of: Callable[[Source | HubSplit], str]) -> dict[st
     for stage, field, entries in found:
         stage[field] = [entry if isinstance(entry, str) else name_once(entry) for entry in entries]
     return job
+
+
+def parse_argument(text: str) -> Source | HubSplit | str:
+    """A path, or any other entry of `data` as a job file has it."""
+    if not text.startswith("{") or Path(text).exists():
+        return parse_source(text, Path())
+    try:
+        return parse_source(yaml.load(text, _Loader), Path())
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise ClientError(f"{text} cannot be read as YAML: {error}") from None
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -84,7 +94,7 @@ def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _source(entry: object, folder: Path) -> Source | HubSplit | str:
+def parse_source(entry: object, folder: Path) -> Source | HubSplit | str:
     match {"columns": {}} | entry if isinstance(entry, dict) else entry:
         case str(name) if DATASET_ID.fullmatch(name) and not (folder / name).exists():
             return name

@@ -17,7 +17,7 @@ from onecard.client.options import (
     Models,
     parse_headroom,
 )
-from onecard.client.output import print_json
+from onecard.client.output import print_json, report
 from onecard.client.screen import Screen
 
 LEVEL_STYLES = {"ok": "", "warning": "yellow", "problem": "red"}
@@ -63,14 +63,18 @@ def serve(
 
 @commands.command()
 def backup(
-    target: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")], home: HomeFolder = None
+    target: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    home: HomeFolder = None,
+    as_json: AsJson = False,
 ) -> None:
     """Copy this machine's home, even while its server runs."""
     with server_extra():
         from onecard.client.launch.backup import back_up_here
 
         back_up_here(home or default_home(), target)
-    Screen().say(f"The backup is {target}. It holds everyone's data, and the admin's token.")
+    report(
+        {"folder": str(target)}, f"The backup is {target}. It holds everyone's data, and the admin's token.", as_json
+    )
 
 
 @commands.command()
@@ -96,19 +100,20 @@ def run(
     memory: Memory = None,
     headroom: Headroom = None,
     models: Models = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run a job here and now, with no server."""
-    screen, output = Screen(), output or Path(f"{file.stem}-output")
+    screen, output = Screen(stderr=as_json), output or Path(f"{file.stem}-output")
     with server_extra():
         from onecard.client.launch.run import run_here
 
         result = run_here(file, output, screen, memory=memory, headroom=headroom, models=models or [])
-    screen.say(f"The result is {result}")
+    report({"result": str(result)}, f"The result is {result}", as_json)
 
 
 @commands.command()
 def demo() -> None:
-    """Take a small model through all four stages, and show its replies before and after."""
+    """Take a small model through the pipeline, and show its replies."""
     from onecard.client.demo import run_demo
 
     run_demo(Screen())

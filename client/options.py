@@ -6,8 +6,12 @@ from typing import Annotated
 
 import typer
 
+from onecard.client.errors import ClientError
+
 UNITS = {"MB": 10**6, "GB": 10**9, "MIB": 2**20, "GIB": 2**30}
 SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+COMPLETED_JOBS = 50
+COMPLETION_SECONDS = 2
 
 
 def parse_size(text: str) -> int:
@@ -33,7 +37,17 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.")]
+def job_ids() -> list[str]:
+    """For shell completion, where an error or a long wait would be worse than no answer."""
+    from onecard.client.api import Client
+
+    try:
+        return [job["id"] for job in Client(timeout=COMPLETION_SECONDS).jobs(COMPLETED_JOBS)]
+    except ClientError:
+        return []
+
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id.", autocompletion=job_ids)]
 JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The job, as YAML.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Memory = Annotated[int | None, typer.Option(parser=parse_size, metavar="SIZE", help="Cap the budget, such as 11GiB.")]

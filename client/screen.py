@@ -26,6 +26,9 @@ class Screen:
     def say(self, text: str, style: str = "") -> None:
         self.console.print(inert(text, style), soft_wrap=True)
 
+    def hint(self, text: str) -> None:
+        self.say(text, "dim")
+
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = False) -> None:
         table = Table(*header, box=None, pad_edge=False, collapse_padding=figures)
         table.columns[0].no_wrap = True

@@ -7,15 +7,14 @@ import typer
 
 from onecard.client import wording
 from onecard.client.errors import ClientError
-from onecard.client.options import AsJson, JobId, parse_duration, parse_size
+from onecard.client.options import AsJson, JobId, job_ids, parse_duration, parse_size
 from onecard.client.output import connect, print_json, report
+from onecard.client.patience import POLL_SECONDS, patiently
 from onecard.client.records import Reservation
 from onecard.client.screen import Screen
 
 if TYPE_CHECKING:
     from onecard.client.api import Client
-
-POLL_SECONDS = 0.5
 
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return at once.")]
 
@@ -24,7 +23,7 @@ commands = typer.Typer()
 
 @commands.command()
 def queue(as_json: AsJson = False) -> None:
-    """Show who has the card, who is next and when, and the reservations."""
+    """Show who has the card, who is next, and the reservations."""
     client, screen = connect(), Screen()
     found, reservations = client.queue(), client.gpu()["reservations"]
     if as_json:
@@ -42,12 +41,16 @@ def queue(as_json: AsJson = False) -> None:
 
 
 @commands.command()
-def reorder(ids: Annotated[list[str], typer.Argument(metavar="JOB...", help="In the order wanted.")]) -> None:
+def reorder(
+    ids: Annotated[list[str], typer.Argument(metavar="JOB...", help="In the order wanted.", autocompletion=job_ids)],
+    as_json: AsJson = False,
+) -> None:
     """Put these first among your own jobs."""
     client = connect()
     client.reorder(ids)
-    for job in map(client.job, ids):
-        Screen().say(f"{job['id']}: {wording.job_progress(job) if job['queue_position'] else job['status']}")
+    found = list(map(client.job, ids))
+    lines = (f"{job['id']}: {wording.job_progress(job) if job['queue_position'] else job['status']}" for job in found)
+    report(found, "\n".join(lines), as_json)
 
 
 @commands.command(context_settings={"ignore_unknown_options": True})  # Or -1 would be taken for an option.
@@ -62,22 +65,22 @@ def priority(
 
 
 @commands.command()
-def drain(no_wait: NoWait = False) -> None:
-    """Have the running job save its work and leave the card, and start no other. For admins."""
-    client, screen = connect(), Screen()
+def drain(no_wait: NoWait = False, as_json: AsJson = False) -> None:
+    """Empty the card, and start no job. The running one saves its work first. For admins."""
+    client, screen = connect(), Screen(stderr=as_json)
     client.drain()
     if running := client.gpu()["job"]:
         screen.say(f"{running} leaves the card at the end of a step or of its stage.")
-    while not no_wait and client.gpu()["job"]:
+    while not no_wait and patiently(client.gpu, screen.hint)["job"]:
         time.sleep(POLL_SECONDS)
-    screen.say("No job starts until `onecard undrain`.")
+    report({"drained": True}, "No job starts until `onecard undrain`.", as_json)
 
 
 @commands.command()
-def undrain() -> None:
+def undrain(as_json: AsJson = False) -> None:
     """Let jobs start again. For admins."""
     connect().undrain()
-    Screen().say("Jobs can start again.")
+    report({"drained": False}, "Jobs can start again.", as_json)
 
 
 @commands.command()
@@ -89,7 +92,7 @@ def reserve(
     no_wait: NoWait = False,
     as_json: AsJson = False,
 ) -> None:
-    """Free some of the card for a program of your own, in place of any reservation that you have."""
+    """Free some of the card for a program of your own. It replaces any reservation that you have."""
     client = connect()
     made = client.reserve(size, seconds)
     if not (no_wait or made["ready"]):
@@ -99,17 +102,19 @@ def reserve(
 
 
 @commands.command()
-def release(reservation_id: Annotated[str, typer.Argument(metavar="RESERVATION", help="Its id.")]) -> None:
+def release(
+    reservation_id: Annotated[str, typer.Argument(metavar="RESERVATION", help="Its id.")], as_json: AsJson = False
+) -> None:
     """End a reservation early."""
     connect().release(reservation_id)
-    Screen().say(f"Released {reservation_id}")
+    report({"released": reservation_id}, f"Released {reservation_id}", as_json)
 
 
 def _once_ready(client: "Client", reservation_id: str, screen: Screen) -> Reservation:
     told = None
     while True:
         time.sleep(POLL_SECONDS)
-        gpu = client.gpu()
+        gpu = patiently(client.gpu, screen.hint)
         found: list[Reservation] = [each for each in gpu["reservations"] if each["id"] == reservation_id]
         if not found:
             raise ClientError(f"{reservation_id} ended before its memory was free.")

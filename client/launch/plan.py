@@ -34,28 +34,47 @@ def plan_here(file: Path, *, memory: int | None, models: Sequence[Path], measure
 
 
 def planning_of(file: Path, card: Card, model_folders: Sequence[Path], pin: Pin = fresh_pin) -> Planning:
-    cache = Cache(Home(default_home().absolute()))
+    cache = _local_cache()
     datasets: dict[str, DataFile] = {}
 
     def register(source: Source | HubSplit) -> str:
-        if isinstance(source, HubSplit):
-            data = _fetch(source, cache)
-        else:
-            data = DataFile(path=source.path, name=source.path.name, columns=dict(source.columns))
+        data = _file_of(source, cache)
         datasets[name := f"{len(datasets) + 1}-{data.name}"] = data
         return name
 
     job = parse_job(load_job(file, register))
     if uploaded := job.dataset_names() - datasets.keys():
-        raise ClientError(f"{min(uploaded)} is a dataset on a server. To do without one, name the file itself.")
+        _no_uploads(min(uploaded))
     places = Places(folders=absolute(model_folders), pin=partial(pin, cache), beside=file.parent)
     inputs = locate(job, places, _no_earlier_jobs, datasets, cache.home)
     rows = {name: _count_rows(data, cache) for name, data in datasets.items()}
     return Planning(job=job, inputs=inputs, rows=rows, card=card, cache=cache)
 
 
+def count_here(source: Source | HubSplit | str) -> dict[str, int]:
+    """Its usable rows of each kind."""
+    if isinstance(source, str):
+        _no_uploads(source)
+    cache = _local_cache()
+    return {str(kind): rows for kind, rows in _count_rows(_file_of(source, cache), cache).items()}
+
+
+def _local_cache() -> Cache:
+    return Cache(Home(default_home().absolute()))
+
+
+def _no_uploads(dataset_id: str) -> NoReturn:
+    raise ClientError(f"{dataset_id} is a dataset on a server. To do without one, name the file itself.")
+
+
 def _no_earlier_jobs(job_id: str, part: Part) -> NoReturn:
     raise ClientError(f"{job_id} is a job on a server. To do without one, download its {part} and name the folder.")
+
+
+def _file_of(source: Source | HubSplit, cache: Cache) -> DataFile:
+    if isinstance(source, HubSplit):
+        return _fetch(source, cache)
+    return DataFile(path=source.path, name=source.path.name, columns=dict(source.columns))
 
 
 def _fetch(wanted: HubSplit, cache: Cache) -> DataFile:

@@ -3,6 +3,7 @@
 import io
 import unicodedata
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import typer
@@ -11,13 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from onecard.client.cli import app
 from onecard.client.credentials import Credentials, find_credentials, save_credentials
-from onecard.client.errors import ClientError, Unreachable
+from onecard.client.errors import ClientError, Refused, Unreachable
 from onecard.client.follow import submit_file
 from onecard.client.job_file import load_job
+from onecard.client.metrics import show_metrics
 from onecard.client.options import parse_headroom, parse_size
+from onecard.client.patience import patiently
 from onecard.client.progress import progress
 from onecard.client.screen import Screen, inert
+from onecard.client.transfers import transfer
 from onecard.pipeline.errors import JobError
 from onecard.server.routes import plans
 
@@ -99,14 +104,60 @@ def test_no_control_character_reaches_the_terminal(text):
     assert {char for char in inert(text).plain if unicodedata.category(char) == "Cc"} <= {"\n", "\t"}
 
 
-def test_a_terminal_gets_a_bar_with_the_live_metrics():
+@pytest.fixture
+def screen():
+    """A terminal."""
     screen = Screen()
     screen.console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100, _environ={})
+    return screen
+
+
+def test_a_transfer_is_a_bar_on_a_terminal_and_lines_elsewhere(screen, monkeypatch, capsys):
+    monkeypatch.setattr("onecard.client.transfers.LINE_SECONDS", 0)
+    for each in (screen, Screen()):
+        with transfer(each, "Sending [b]", then="Checking [b]") as moved:
+            moved(2_000_000, 2_000_000)
+    assert all(words in screen.console.file.getvalue() for words in ("Checking [b]", "━", "2.0/2.0 MB"))
+    assert capsys.readouterr().out == "Sending [b]: 2.0 MB of 2.0 MB\n"
+
+
+def test_a_long_stage_is_shown_as_the_means_of_ten_runs_of_steps(capsys):
+    steps = [{"stage": "1-sft", "step": step, "metrics": {"loss": step}} for step in range(1, 96)]
+    steps[-1]["metrics"]["eval_loss"] = 0.5
+    show_metrics(steps, Screen())
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert (len(lines), lines[1], lines[-1]) == (
+        11,
+        ["steps", "1-10", "5.500", "-"],
+        ["steps", "91-95", "93.000", "0.500"],
+    )
+
+
+def test_patience_is_for_a_lost_or_busy_server_and_has_an_end(monkeypatch):
+    def failing(*faults):
+        return Mock(side_effect=[*faults, "answer"])
+
+    monkeypatch.setattr("onecard.client.patience.POLL_SECONDS", 0)
+    assert patiently(failing(Unreachable(), Refused("busy", 503))) == "answer"
+    with pytest.raises(Refused, match=r"^revoked$"):
+        patiently(failing(Refused("revoked", 401)))
+    monkeypatch.setattr("onecard.client.patience.PATIENCE_SECONDS", 0)
+    with pytest.raises(Unreachable):
+        patiently(failing(Unreachable()))
+
+
+def test_a_terminal_gets_a_bar_with_the_live_metrics(screen):
     metrics = {"loss": 0.25, "reward": 1.5, "kl": 2.0, "seconds": 3.0}
     with progress(screen) as show:
         show([{"name": "3-ppo", "status": "running", "step": 5, "steps": 40, "metrics": metrics, "eta_seconds": 105}])
     assert "━" in screen.console.file.getvalue()
     assert "5/40  loss 0.250  reward 1.500  kl 2.000  1m45s left" in screen.console.file.getvalue()
+
+
+def test_every_command_that_ends_takes_json():
+    commands = typer.main.get_command(app).commands
+    plain = {name for name, command in commands.items() if not any("--json" in one.opts for one in command.params)}
+    assert plain == {"serve", "demo"}
 
 
 def test_sizes_need_a_unit():
