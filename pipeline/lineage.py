@@ -114,14 +114,14 @@ class Lineage:
 
     def training_rewards(self, index: int) -> list[AnyReward]:
         """What a stage learns from. For `evaluate`, what its policy learnt from, or else the newest reward model."""
-        stage, newest = self.job.stages[index], self.maker("reward", index)
-        if isinstance(stage, Evaluate):
-            trainer = self.trained_by(index)
-            if trainer is not None and (rewards := self.training_rewards(trainer)):
-                return rewards
-        elif not isinstance(stage, Reinforcing) or stage.reward:
-            return stage.reward if isinstance(stage, Reinforcing) else []
-        return [] if newest is None else [StageReward(stage=newest + 1)]
+        stage, trainer = self.job.stages[index], self.trained_by(index)
+        if isinstance(stage, Evaluate) and trainer is not None and isinstance(self.job.stages[trainer], Reinforcing):
+            return self.training_rewards(trainer)
+        if isinstance(stage, Reinforcing) and stage.reward:
+            return stage.reward
+        if isinstance(stage, Reinforcing | Evaluate) and (newest := self.maker("reward", index)) is not None:
+            return [StageReward(stage=newest + 1)]
+        return []
 
     def rewards(self, index: int) -> list[AnyReward]:
         """All that a stage scores with: its training rewards, and then any judge's."""

@@ -16,6 +16,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.inputs import Inputs
+from onecard.pipeline.kept import Shelf
 from onecard.pipeline.record import Record
 from onecard.pipeline.spec import Job
 
@@ -160,6 +161,16 @@ class StageFolder:
         return self.path / "checkpoints"
 
     @property
+    def kept(self) -> Shelf:
+        """The models of the newest checkpoints, and of the best step."""
+        return Shelf(self.path / "kept")
+
+    @property
+    def lent(self) -> Shelf:
+        """Those that other jobs build on. The stage itself never touches them."""
+        return Shelf(self.path / "lent")
+
+    @property
     def give_way(self) -> Path:
         """While this file is there, training stops after a step. Unlike SIGTERM, it never costs any other work."""
         return self.path / "give-way"
@@ -175,6 +186,21 @@ class StageFolder:
     def checkpoint_files(self) -> list[Path]:
         """Newest first."""
         return sorted(self.checkpoints.glob("[0-9]*-*.pt"), reverse=True)
+
+    def saved_files(self) -> list[Path]:
+        """What an unfinished stage has to show for its work, in an order that is safe to copy while it runs."""
+        return [*self.checkpoint_files(), *self.kept.files(), *self.lent.files()]
+
+    def keep(self, draft: Path, step: int) -> None:
+        """Shelve a step's model, and only then prune the others."""
+        shelf, folder = self.kept, self.kept.path / f"{step:08}"
+        shelf.path.mkdir(exist_ok=True)
+        if folder.exists():
+            shelf.discard(folder)
+        publish(draft, folder)
+        # After a crash, later steps are here too. They will be done again.
+        newest = [kept.step for kept in shelf.read().values() if kept.step <= step][:CHECKPOINTS_KEPT]
+        shelf.keep_only([*newest, best.step] if (best := shelf.best()) else newest)
 
     def write_order(self, order: Order) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -198,11 +224,12 @@ class StageFolder:
         return Result.model_validate_json(file.read_bytes()) if file.exists() else None
 
     def tidy(self) -> None:
-        """Once no process is at work here: remove drafts, and the checkpoints of a stage that has succeeded."""
+        """Once no process is at work here: remove drafts, and after success every checkpoint but the best."""
         self.give_way.unlink(missing_ok=True)
         for draft in self.path.glob("*.partial"):
             shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        if self.checkpoints.exists() and self.read_result():
+        if self.checkpoints.exists() and (result := self.read_result()):
+            self.kept.keep_only([int(result.metrics.get("best_step", 0))])
             shutil.rmtree(self.checkpoints)
 
     def append_event(self, event: Event) -> None:

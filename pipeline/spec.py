@@ -37,6 +37,17 @@ Names = Annotated[list[Name], Field(max_length=100), BeforeValidator(_listed, js
 Token = Annotated[str, Field(min_length=1, max_length=256)]
 
 
+def _checkpoint(given: object) -> object:
+    if isinstance(given, str) and given.isascii() and given.isdigit() and len(given) < 10:
+        given = int(given)
+    if given not in ("best", "newest") and not (type(given) is int and given > 0):
+        raise ValueError("give 'best', 'newest' or the number of a step.")
+    return given
+
+
+Checkpoint = Annotated[Literal["best", "newest"] | int, BeforeValidator(_checkpoint)]
+
+
 def _suggest(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(word[:100].lower(), names, n=1)
@@ -69,10 +80,14 @@ class Lora(Settings):
 class EarlierJob(Settings):
     job: Name
     """The id of a job that has made one."""
+    stage: int | None = Field(None, ge=1)
+    """The number of the stage that made it, if that is not the job's last such stage."""
+    checkpoint: Checkpoint | None = None
+    """`best`, `newest` or a step, in place of the stage's output. The stage need not have ended."""
 
     def name(self, part: Part) -> str:
         """Its key among a job's models."""
-        return f"{self.job}:{part}"
+        return ":".join(str(each) for each in (self.job, self.stage, part, self.checkpoint) if each)
 
 
 class Weighted(Settings):
@@ -264,7 +279,7 @@ class Reinforcing(OnPolicy, Training):
     missing_eos_penalty: float = Field(1.0, ge=0)
     """Taken from the score of a reply that was cut off. 0 turns it off."""
     guards: bool = True
-    """Stop before the first step if a reward model of this job's is no better than chance."""
+    """Stop if the policy collapses, or before the first step if a trained reward model is no better than chance."""
 
     @property
     def prompts_per_step(self) -> int:
@@ -419,11 +434,15 @@ class Job(Settings):
         return {name for name in names if name}
 
     def earlier_names(self) -> dict[str, tuple[str, Part]]:
-        """What it takes from earlier jobs: each one's key among its models, with the job's id and the part."""
+        """As `earlier`, with only each job's id."""
+        return {name: (one.job, part) for name, (one, part) in self.earlier().items()}
+
+    def earlier(self) -> dict[str, tuple[EarlierJob, Part]]:
+        """What it takes from earlier jobs, by each one's key among its models."""
         taken: list[tuple[object, Part]] = [(one, "reward") for one in self._rewards()]
         taken += [(stage.reward, "reward") for stage in self.stages if isinstance(stage, Merge)]
         taken += [(stage.policy, "policy") for stage in self.stages if isinstance(stage, OnPolicy)]
-        return {one.name(part): (one.job, part) for one, part in taken if isinstance(one, EarlierJob)}
+        return {one.name(part): (one, part) for one, part in taken if isinstance(one, EarlierJob)}
 
     def _rewards(self) -> list[AnyReward]:
         return [one for stage in self.stages if isinstance(stage, Reinforcing | Evaluate) for one in stage.reward]

@@ -12,6 +12,7 @@ from onecard.server.gate import Gate
 from onecard.server.problems import answer_errors_as_problems
 from onecard.server.routes import (
     artifacts,
+    checkpoints,
     datasets,
     disk,
     exports,
@@ -51,7 +52,7 @@ def create_app(service: Service) -> FastAPI:
     answer_errors_as_problems(app)
     for routes in (
         *(machine, session, users, datasets, models, rewards, plans, jobs, queue, reservations),
-        *(history, exports, artifacts, disk, readers, webhook, metrics),
+        *(history, exports, artifacts, checkpoints, disk, readers, webhook, metrics),
     ):
         app.include_router(routes.router)
     complete(app.openapi())  # FastAPI keeps the document, and serves that one.

@@ -7,7 +7,7 @@ from pathlib import Path
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.hub.model_files import ADAPTER_CONFIG
 from onecard.pipeline.inputs import DataFile, Inputs
-from onecard.pipeline.spec import Job, Part
+from onecard.pipeline.spec import EarlierJob, Job, Part
 from onecard.server.models import Place, Places
 from onecard.store.home import Home
 
@@ -30,10 +30,14 @@ class Earlier:
 
 
 def locate(
-    job: Job, places: Places, find_earlier: Callable[[str, Part], Earlier], datasets: dict[str, DataFile], home: Home
+    job: Job,
+    places: Places,
+    find_earlier: Callable[[EarlierJob, Part], Earlier],
+    datasets: dict[str, DataFile],
+    home: Home,
 ) -> Inputs:
     # Policies come first, so that where earlier jobs differ in a model's commit, the policy's is kept.
-    wanted = sorted(job.earlier_names().items(), key=lambda item: item[1][1] != "policy")
+    wanted = sorted(job.earlier().items(), key=lambda item: item[1][1] != "policy")
     search = _Search(job, places, {name: find_earlier(*part) for name, part in wanted})
     search.run()
     return Inputs(

@@ -1,6 +1,5 @@
 """What two policies' replies to the same prompts show, in numbers and in words."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ from torch import Tensor
 from onecard.pipeline.data.chat import Chat
 from onecard.pipeline.protocol import Metrics, Noted, Sample
 from onecard.pipeline.stages.rewards import Episode
-from onecard.pipeline.train.statistics import mean_interval, share_won, wilson_interval
+from onecard.pipeline.train.statistics import finite, mean_interval, share_won, wilson_interval
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +35,7 @@ class Side:
 
     def saved(self) -> dict[str, Any]:
         """Without the prompts, which follow from the seed."""
-        return vars(self) | {"episodes": [episode.reply.tolist() for episode in self.episodes]}
+        return vars(self) | {"episodes": [torch.tensor(episode.reply) for episode in self.episodes]}
 
     @property
     def scores(self) -> Tensor | None:
@@ -77,7 +76,7 @@ class Comparison:
             metrics |= self._change("reward", before.scores, after.scores) | self._win_rate(before.scores, after.scores)
         if before.judged is not None and before.training is not None and after.training is not None:
             metrics |= self._change("training_reward", before.training, after.training)
-        return {name: value for name, value in metrics.items() if math.isfinite(value)}
+        return finite(metrics)
 
     def side_by_side(self) -> Iterator[dict[str, object]]:
         for before, after in zip(self.before.samples(self.chat), self.after.samples(self.chat), strict=True):

@@ -5,9 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -22,7 +20,7 @@ from onecard.pipeline.model.roles import Role
 from onecard.pipeline.model.sampling import Sampling
 from onecard.pipeline.model.starting import every_weight
 from onecard.pipeline.preparation import Prepared, prepare
-from onecard.pipeline.protocol import Checkpointed, GaveWay, Metrics, Noted, Result, Started, Stepped, publish
+from onecard.pipeline.protocol import Metrics, Noted, Result
 from onecard.pipeline.rules.running import Progress
 from onecard.pipeline.spec import Evaluate, Reinforcing
 from onecard.pipeline.stages.comparison import Comparison, Side
@@ -31,6 +29,8 @@ from onecard.pipeline.stages.rewards import Episode, Rewards
 from onecard.pipeline.stages.rollouts import Rollouts, episodes_of
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import load_start
+from onecard.pipeline.train import stepping
+from onecard.pipeline.train.checkpoints import State
 from onecard.pipeline.train.fitting import Fitting
 
 Sides = tuple[Side, Side]
@@ -63,8 +63,8 @@ class Evaluation:
     def compare(self, step: int) -> Sides:
         return self._side(self.before, step), self._side(self.after, step)
 
-    def restored(self, saved: dict[str, Any], step: int) -> Side:
-        replies = (np.array(reply, np.int32) for reply in saved["episodes"])
+    def restored(self, saved: State, step: int) -> Side:
+        replies = (reply.numpy() for reply in saved["episodes"])
         return replace(Side(**saved), episodes=episodes_of(self._prompts_of(step), replies))
 
     def _prompts_of(self, step: int) -> list[Example]:
@@ -96,40 +96,47 @@ def _trained_policy(sources: Sources, model: PreTrainedModel) -> Role:
     return every_weight(Role(), load_whole(sources.folder(learnt.base)), logits=True)
 
 
-def evaluate(context: Context, stage: Evaluate) -> Result:
-    prepared, folder, device = prepare(context.order, stage), context.folder, context.device
-    fitting = Fitting(prepared.planner, prepared.plan, device, folder)
+class Comparing(stepping.Stepping):
+    def __init__(self, run: Evaluation, fitting: Fitting, context: Context) -> None:
+        super().__init__(fitting, context.folder, context.stop)
+        self._run = run
+        self._sides: list[Sides] = []
 
-    def take_step(run: Evaluation, step: int, file: Path) -> None:
+    def comparison(self) -> Comparison:
+        self.take_steps()
+        before, after = map(Side.join, zip(*self._sides, strict=True))
+        return Comparison(before, after, self._run.chat, self._run.reinforced)
+
+    def work(self, step: int) -> stepping.Progress:
+        device = self.fitting.device
         start = device.clock()
-        sides = fitting.attempt("Evaluation", partial(run.compare, step), lambda: run.backbone.follow(fitting.plan))
+        before, after = self.fitting.attempt("Evaluation", partial(self._run.compare, step), self.follow_plan)
+        self._sides.append((before, after))
         metrics = {"seconds": device.clock() - start} | device.take_counts()
-        folder.append_event(Stepped(step=step, metrics=metrics, samples=sides[1].samples(run.chat)[:SAMPLES_SHOWN]))
-        draft = folder.path / "checkpoint.partial"
-        with draft.open("wb") as content:
-            torch.save([side.saved() for side in sides], content)
-        folder.checkpoints.mkdir(exist_ok=True)
-        publish(draft, file)
-        folder.append_event(Checkpointed(step=step))
+        return stepping.Progress(metrics, after.samples(self._run.chat)[:SAMPLES_SHOWN])
 
-    def take_steps(run: Evaluation) -> Comparison:
-        steps = range(1, prepared.planner.work.steps + 1)
-        files = {step: folder.checkpoints / f"{step:08}-replies.pt" for step in steps}
-        left = [step for step in steps if not files[step].exists()]
-        planned = prepared.planner.seconds(fitting.plan)
-        folder.append_event(Started(step=len(steps) - len(left), steps=len(steps), planned_step_seconds=planned))
-        for step in left:
-            take_step(run, step, files[step])
-            if step != left[-1] and folder.give_way.exists():
-                raise GaveWay
-        saved = {step: torch.load(file, weights_only=True) for step, file in files.items()}
-        before, after = (Side.join([run.restored(saved[step][side], step) for step in steps]) for side in (0, 1))
-        return Comparison(before, after, run.chat, run.reinforced)
+    def follow_plan(self) -> None:
+        self._run.backbone.follow(self.fitting.plan)
+
+    def state(self) -> State:
+        return {"sides": [(before.saved(), after.saved()) for before, after in self._sides]}
+
+    def restore(self, state: State) -> None:
+        side = self._run.restored
+        self._sides = [
+            (side(before, step), side(after, step)) for step, (before, after) in enumerate(state["sides"], 1)
+        ]
+
+
+def evaluate(context: Context, stage: Evaluate) -> Result:
+    prepared, folder = prepare(context.order, stage), context.folder
+    fitting = Fitting(prepared.planner, prepared.plan, context.device, folder)
 
     def make(draft: Path) -> Metrics:
         with ExitStack() as resources:
             build = partial(Evaluation, context, stage, resources)
-            comparison = take_steps(fitting.attempt("Loading", lambda: build(replace(prepared, plan=fitting.plan))))
+            run = fitting.attempt("Loading", lambda: build(replace(prepared, plan=fitting.plan)))
+            comparison = Comparing(run, fitting, context).comparison()
         lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in comparison.side_by_side())
         (draft / "replies.jsonl").write_text("".join(lines), encoding="utf-8")
         for note in (*(Noted(level="warning", message=text) for text in prepared.notes), *comparison.notes()):

@@ -1,6 +1,7 @@
 """What stops a night of training that could not have helped."""
 
 from onecard.pipeline.errors import JobError
+from onecard.pipeline.kept import Kept
 from onecard.pipeline.memory.workload import Judge
 from onecard.pipeline.protocol import StageFolder
 from onecard.pipeline.spec import Classifier
@@ -15,10 +16,12 @@ def require_better_than_chance(sources: Sources, judge: Judge) -> None:
     if isinstance(judge.reward, Classifier):
         return
     folder = sources.folder(judge.learnt.newest).parent
-    metrics = result.metrics if (result := StageFolder(folder).read_result()) else {}
+    kept = Kept.read(folder)
+    metrics = found.metrics if (found := kept or StageFolder(folder).read_result()) else {}
+    which = f"step {kept.step:,}" if kept else folder.name
     if metrics.get("eval_pairs", 0) >= ENOUGH_PAIRS and metrics["eval_accuracy_low"] <= 0.5:
         raise JobError(
-            f"The reward model of {folder.name} gets {metrics['eval_accuracy']:.1%} of {metrics['eval_pairs']:,.0f} "
+            f"The reward model of {which} gets {metrics['eval_accuracy']:.1%} of {metrics['eval_pairs']:,.0f} "
             f"held-out pairs right (95% interval {metrics['eval_accuracy_low']:.1%} to "
             f"{metrics['eval_accuracy_high']:.1%}), which could be chance, so the policy would learn only its noise. "
             "Check that 'chosen' is the better reply, or train it longer or on more pairs. "

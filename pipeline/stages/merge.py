@@ -7,6 +7,7 @@ from transformers import GenerationConfig
 from onecard.pipeline.data.chat import Chat
 from onecard.pipeline.data.rows import Message
 from onecard.pipeline.errors import JobError
+from onecard.pipeline.kept import Kept
 from onecard.pipeline.lineage import Learnt
 from onecard.pipeline.memory.facts import Storage
 from onecard.pipeline.model.adapter_files import SavedAdapter, load_adapter, read_offset, write_offset
@@ -33,7 +34,7 @@ class MergeStage:
         self.base, self.source = sources.folder(self.learnt.base), sources.folder(self.learnt.newest)
         made_here = self.learnt.newest.stage is not None or self.learnt.newest.name in job.earlier_names()
         self.probe = self.source.parent / PROBE
-        self.trained = made_here and self.probe.exists()
+        self.trained = made_here and (self.probe.exists() or Kept.read(self.source.parent) is not None)
         # What onecard has trained keeps the tokenizer and the template that it was trained with.
         if self.trained:
             self.chat = Chat(load_tokenizer(self.source), "auto")
@@ -75,16 +76,15 @@ class MergeStage:
         saved = load_adapter(self.source, model) if self.learnt.adapter else SavedAdapter(Role())
         write_merged(model, saved.role, saved.head, folder)
         save_tokenizer(self.chat.tokenizer, folder)
-        if self.scoring:
+        if not self.scoring:
+            sampling = GenerationConfig.from_pretrained(self.source) if self.trained else plain_sampling(self.chat)
+            sampling.save_pretrained(folder)
+            write_modelfile(folder)
+        elif saved.head is None:  # A whole reward model. An adapter's offset is written with its head.
             write_offset(folder, read_offset(self.source))
-            return
-        (GenerationConfig.from_pretrained(self.source) if self.trained else plain_sampling(self.chat)).save_pretrained(
-            folder
-        )
-        write_modelfile(folder)
 
     def _probe(self) -> Probe:
         """With outputs only if a stage recorded them as it trained."""
-        if self.trained:
+        if self.trained and self.probe.exists():
             return Probe.model_validate_json(self.probe.read_bytes())
         return Probe(rows=[self.chat.encode(_ANY_CONVERSATION).tolist()], outputs=[])

@@ -5,11 +5,18 @@ import json
 from importlib.metadata import version
 from pathlib import Path
 
-from onecard.pipeline.inputs import DataFile
 from onecard.pipeline.protocol import Metrics, Order, StageFolder
+from onecard.pipeline.record import Record
 
 LIBRARIES = "onecard", "torch", "transformers", "peft", "bitsandbytes"
 _MECHANICS = "seconds", "_bytes", "computed_tokens"
+_HASHES = "hashes.json"
+
+
+class _Hashes(Record):
+    """Each stage leaves them for the next, so that a job reads its data for this only once."""
+
+    by_version: dict[str, str] = {}
 
 
 def write_model_card(output: Path, order: Order, folder: StageFolder, metrics: Metrics) -> None:
@@ -20,7 +27,7 @@ def write_model_card(output: Path, order: Order, folder: StageFolder, metrics: M
     sections = {
         "Results": "\n\n".join(f"### {name}\n\n{_table(each)}" for name, each in results.items()),
         "Settings": _block(job.model_dump(mode="json", exclude_none=True)),
-        "Data": _block({name: _describe(order.inputs.datasets[name]) for name in sorted(job.dataset_names())}),
+        "Data": _block(_describe_data(order, sorted(job.dataset_names()), folder)),
         "Revisions of Hub models": _block({pinned.repo: pinned.commit for pinned in order.inputs.hub.values()}),
         "Versions": _block({name: version(name) for name in LIBRARIES} | {"device": order.card.name}),
     }
@@ -39,10 +46,15 @@ def _block(content: object) -> str:
     return f"```json\n{json.dumps(content, indent=2)}\n```"
 
 
-def _describe(file: DataFile) -> dict[str, object]:
-    with file.path.open("rb") as content:
-        return {
-            "file": file.name,
-            "sha256": hashlib.file_digest(content, "sha256").hexdigest(),
-            "columns": file.columns,
-        }
+def _describe_data(order: Order, names: list[str], folder: StageFolder) -> dict[str, object]:
+    last = folder.path.with_name(order.job.stage_name(max(0, order.index - 1))) / _HASHES
+    hashes = _Hashes.model_validate_json(last.read_bytes()) if last.exists() else _Hashes()
+    described: dict[str, object] = {}
+    for name in names:
+        file, status = order.inputs.datasets[name], order.inputs.datasets[name].path.stat()
+        if (key := f"{file.path} {status.st_size} {status.st_mtime_ns}") not in hashes.by_version:
+            with file.path.open("rb") as content:
+                hashes.by_version[key] = hashlib.file_digest(content, "sha256").hexdigest()
+        described[name] = {"file": file.name, "sha256": hashes.by_version[key], "columns": file.columns}
+    folder.write(_HASHES, hashes)
+    return described

@@ -1,5 +1,6 @@
 """What PPO and GRPO share: a policy that samples, rewards that score, and epochs of minibatches over a rollout."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,9 +26,12 @@ from onecard.pipeline.stages.rewards import Episode, Rewards
 from onecard.pipeline.stages.rollouts import EVALUATION_STEP, Rollouts
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import TrainingStage
+from onecard.pipeline.train.collapse import Reply, describe
 from onecard.pipeline.train.experience import Experience
+from onecard.pipeline.train.guard import Guard
 
 SAMPLES_PER_STEP = 4
+RECENT_EPISODES, MOST_RANKED_STEPS = 256, 10
 
 
 class ReinforcingStage(TrainingStage):
@@ -46,7 +50,19 @@ class ReinforcingStage(TrainingStage):
         self.rollouts = Rollouts(self.backbone, sampling, stage.seed)
         self.minibatch_size = stage.minibatch_size or stage.batch_size
         self.steps_twice = stage.ppo_epochs > 1 or self.minibatch_size < stage.batch_size
+        self.guard = Guard(stage, self.policy.tensors()) if stage.guards else None
+        if prepared.held_out and stage.eval_every:
+            self.measure = "eval_reward"
+        else:
+            # Prompts that training has used serve nearly as well, since each reply to them is new.
+            self.measure, self.ranked_every = "recent_reward", self._recent_steps
         self._step = 1
+        self._replies: list[Reply] = []
+
+    @property
+    def _recent_steps(self) -> int:
+        steps = self.prepared.planner.work.steps
+        return math.ceil(max(RECENT_EPISODES / self.stage.batch_size, steps / MOST_RANKED_STEPS))
 
     @abstractmethod
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
@@ -65,9 +81,9 @@ class ReinforcingStage(TrainingStage):
         means = {f"reward_{number}": mean for number, mean in enumerate(parts.mean(1).tolist(), 1) if len(parts) > 1}
         cut_off = torch.tensor([not self.chat.ended(episode.reply) for episode in episodes])
         scores = self.rewards.total(parts) - stage.reward_baseline - stage.missing_eos_penalty * cut_off
-        return scores, means | {
+        self._replies = [Reply.of(each.prompt, each.reply, self.chat.reply_text(each.reply)) for each in episodes]
+        return scores, means | describe(self._replies) | {
             "reward": scores.mean().item(),
-            "reply_tokens": float(np.mean([len(episode.reply) for episode in episodes])),
             "ended": 1 - cut_off.double().mean().item(),
             "tokens": sum(len(episode.prompt) + len(episode.reply) for episode in episodes),
         }
@@ -91,6 +107,13 @@ class ReinforcingStage(TrainingStage):
         for _ in range(self.stage.ppo_epochs):
             order = shuffle.permutation(self.stage.batch_size).tolist()
             yield from (order[start : start + size] for start in range(0, len(order), size))
+
+    def review(self, step: int, metrics: Metrics) -> Metrics:
+        if self.guard:
+            self.guard.observe(step, self._replies, metrics["kl"])
+        recent = self.controls.get("recent_reward", 0.0)
+        self.controls["recent_reward"] = recent + (metrics["reward"] - recent) / min(step, self._recent_steps)
+        return metrics | {"recent_reward": self.controls["recent_reward"]}
 
     def samples(self, episodes: Sequence[Episode], scores: Tensor) -> list[Sample]:
         return [

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from onecard.pipeline.hub.model_files import has_tokenizer
+from onecard.pipeline.kept import Kept
 from onecard.pipeline.lineage import Learnt, Lineage, Source, output_path
 from onecard.pipeline.stages.context import Context
 
@@ -30,6 +31,7 @@ class Sources:
         if source.stage is not None:
             return output_path(self.lineage.job, source.stage), None
         if source.name in self.lineage.job.earlier_names():
-            return "/".join(self.folder(source).parts[-3:]), None
+            folder = self.folder(source)  # JOB/STAGE/model, or JOB/STAGE/lent/STEP/model
+            return "/".join(folder.parts[-5 if Kept.read(folder.parent) else -3 :]), None
         pinned = self.context.order.inputs.hub.get(source.name)
         return (pinned.repo, pinned.commit) if pinned else (source.name, None)

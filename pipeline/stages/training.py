@@ -1,12 +1,14 @@
 """What the stages that train have in common: load, run the loop, save, and verify what was saved."""
 
+import shutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -29,7 +31,7 @@ from onecard.pipeline.model.starting import every_weight, new_adapter, with_toke
 from onecard.pipeline.model.tokenizer_files import save_tokenizer
 from onecard.pipeline.preparation import MOST_ROWS, Prepared, prepare
 from onecard.pipeline.protocol import Metrics, Noted, Result
-from onecard.pipeline.spec import Training
+from onecard.pipeline.spec import Reinforcing, Reward, Training
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.train.fitting import Fitting
@@ -55,6 +57,9 @@ def load_start(
 
 
 class TrainingStage(Algorithm):
+    head: Head
+    """Only a reward model has one."""
+
     def __init__(self, context: Context, prepared: Prepared) -> None:
         super().__init__()
         self.context, self.prepared, self.device = context, prepared, context.device
@@ -67,6 +72,10 @@ class TrainingStage(Algorithm):
         role = every_weight(self.received.role, model, logits=work.needs_logits) if work.full else self.received.role
         self.backbone = Backbone(model, self.device, prepared.plan, work.storage, logits=work.needs_logits)
         self.role = replace(role, dropout=lora.dropout * work.dropout).trainable(self.device.place)
+        self._scoring = isinstance(work.stage, Reward)
+        if self._scoring:
+            # Its loss rises as it grows confident, while it still gets more pairs right.
+            self.measure = "eval_accuracy"
 
     @abstractmethod
     def export(self, folder: Path) -> Probe:
@@ -79,13 +88,34 @@ class TrainingStage(Algorithm):
         return epoch_batch(self.prepared.train, work.batch_size, work.stage.seed, step)
 
     def save(self, folder: Path, head: Head | None = None) -> None:
-        tokenizer = self.prepared.chat.tokenizer
+        self._save_weights(folder, head)
+        save_tokenizer(self.prepared.chat.tokenizer, folder)
+
+    def save_as_it_stands(self, parent: Path) -> None:
+        folder = parent / output_name(self.context.order.job, self.context.order.index)
+        shutil.copytree(self._beside_weights, folder)
+        self._save_weights(folder, self.head if self._scoring else None)
+
+    @cached_property
+    def _beside_weights(self) -> Path:
+        """The files that no step changes. A tokenizer is slow to save."""
+        folder = Path(self.resources.enter_context(TemporaryDirectory(".partial", dir=self.context.folder.path)))
+        chat, stage = self.prepared.chat, self.prepared.planner.work.stage
+        if self._scoring:
+            chat.pad_apart_from_closing()
+        else:
+            plain_sampling(chat, stage.temperature if isinstance(stage, Reinforcing) else 1.0).save_pretrained(folder)
+        save_tokenizer(chat.tokenizer, folder)
+        return folder
+
+    def _save_weights(self, folder: Path, head: Head | None) -> None:
         if self.role.weights:
-            write_merged(load_base(self.base, tokenizer, scoring=bool(head)), self.role, head, folder)
+            write_merged(
+                load_base(self.base, self.prepared.chat.tokenizer, scoring=bool(head)), self.role, head, folder
+            )
         else:
             base = self.sources.public_name(self.prepared.start.base)
             save_adapter(folder, SavedAdapter(self.role, head), self.backbone.model, *base)
-        save_tokenizer(tokenizer, folder)
 
     def export_policy(self, folder: Path, texts: Iterable[Ids], temperature: float = 1.0) -> Probe:
         self.save(folder)

@@ -1,10 +1,12 @@
-"""Everything that a stage needs to carry on as if it had never stopped.
+"""Everything that a stage needs to carry on as if it had never stopped, and the thread that writes it.
 
 The place in the data and the sampling noise follow from the seed and the step, so there is no random state to save.
 A file is named `STEP-CHECKSUM.pt`, so that one rename publishes it together with its checksum.
 """
 
 import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,26 @@ import torch
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.plan import Plan
-from onecard.pipeline.protocol import CHECKPOINTS_KEPT, Metrics, Noted, StageFolder, flush_to_disk, publish
+from onecard.pipeline.protocol import (
+    CHECKPOINTS_KEPT,
+    Checkpointed,
+    Metrics,
+    Noted,
+    StageFolder,
+    flush_to_disk,
+    publish,
+)
 
-VERSION = 1
+VERSION = 2
+
+State = dict[str, Any]
+"""Tensors on the host and plain values, which later steps do not change."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     step: int
-    optimiser: dict[str, Any]
-    controls: dict[str, float]
+    state: State
     metrics: Metrics
     # Rounding depends on these two.
     plan: Plan
@@ -30,6 +42,7 @@ class Checkpoint:
 
     def save(self, folder: StageFolder) -> None:
         """The older ones are pruned only once this one is safe on the disk."""
+        flush_to_disk(folder.events)  # Steps before a checkpoint are never reported again.
         draft = folder.path / "checkpoint.partial"
         # Given a path, torch writes it natively, and its error does not say that the disk is full.
         with draft.open("wb") as file:
@@ -39,6 +52,39 @@ class Checkpoint:
         publish(draft, folder.checkpoints / f"{self.step:08}-{_checksum(draft)}.pt")
         for old in folder.checkpoint_files()[CHECKPOINTS_KEPT:]:
             old.unlink()
+        folder.append_event(Checkpointed(step=self.step))
+
+
+class Writer:
+    """Writes while the next step runs, in order. After a write has failed, none is begun."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._last: Future[None] | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """A failed write outranks any other end, since a stage that says it has stopped is trusted to have saved."""
+        self._thread.shutdown()
+        self.wait()
+
+    def start(self, write: Callable[[], None]) -> None:
+        def after(earlier: Future[None] | None) -> None:
+            if earlier:
+                earlier.result()
+            write()
+
+        self._last = self._thread.submit(after, self._last)
+
+    def wait(self) -> None:
+        if self._last:
+            self._last.result()
+
+    def raise_if_failed(self) -> None:
+        if self._last and self._last.done():
+            self.wait()
 
 
 def load_checkpoint(folder: StageFolder) -> Checkpoint | None:

@@ -6,6 +6,13 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from onecard.pipeline.protocol import Metrics
+
+
+def finite(metrics: Metrics) -> Metrics:
+    """JSON has no NaN. A training step that gave one shows in `skipped_steps`."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
 
 def share_won(first: Tensor, second: Tensor) -> float:
     """A tie counts as half."""

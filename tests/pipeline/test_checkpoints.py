@@ -19,12 +19,13 @@ PLAN = Plan(packed=True, tokens_per_pass=8, cells_per_pass=8, logit_rows=8)
 
 def save(folder, step):
     state = {"tensors": [torch.full((9999,), step)]}
-    Checkpoint(step=step, optimiser=state, controls={}, metrics={}, plan=PLAN, threads=1).save(folder)
+    Checkpoint(step=step, state=state, metrics={}, plan=PLAN, threads=1).save(folder)
 
 
 @pytest.fixture
 def folder(tmp_path):
     folder = StageFolder(tmp_path)
+    folder.events.touch()
     for step in (8, 9, 10):
         save(folder, step)
     return folder
@@ -40,10 +41,10 @@ def flip_a_bit(file):
 def test_two_are_kept_and_a_damaged_one_gives_way_to_the_one_before(folder, damage):
     assert load_checkpoint(folder).step == 10
     damage(folder.checkpoint_files()[0])
-    assert load_checkpoint(folder).optimiser["tensors"][0].unique().tolist() == [9]
+    assert load_checkpoint(folder).state["tensors"][0].unique().tolist() == [9]
     damage(folder.checkpoint_files()[0])
     assert load_checkpoint(folder) is None
-    assert [note.message.split()[4] for note in folder.read_events()[0]] == ["10", "9"]
+    assert [note.message.split()[4] for note in folder.read_events()[0][3:]] == ["10", "9"]
 
 
 def test_one_of_another_format_is_refused_and_kept(folder, monkeypatch):

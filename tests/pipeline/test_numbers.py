@@ -7,8 +7,9 @@ from bitsandbytes.nn import Linear4bit
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.stages.kinds import run
+from onecard.pipeline.stopping import Stopped
 from onecard.pipeline.train.fitting import Fitting
-from onecard.pipeline.train.loop import Loop, Stopped
+from onecard.pipeline.train.loop import Loop
 from tests.workbench import MERGE, conversations, disturb, dpo, gradient, grpo, ppo, relative_gap, reward, sft
 
 TIGHT = {"tokens_per_pass": 90, "recomputed_layers": 2, "logit_rows": 3, "rollout_rows": 3, "prefill_tokens": 50}

@@ -51,6 +51,7 @@ ACCESS = {
         "GET /v1/jobs/{job_id}/artifacts.zip",
         "GET /v1/jobs/{job_id}/samples",
         "GET /v1/jobs/{job_id}/logs",
+        "GET /v1/jobs/{job_id}/checkpoints",
         "GET /v1/jobs/{job_id}/artifacts",
         "GET /v1/jobs/{job_id}/artifacts/{path}",
     ],
