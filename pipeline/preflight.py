@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from importlib import import_module
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -20,7 +19,6 @@ from onecard.pipeline.checks import (
 )
 from onecard.pipeline.data.dataset import describe
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.imports import lasting_imports
 from onecard.pipeline.memory.settling import settle
 from onecard.pipeline.protocol import Order
 from onecard.pipeline.spec import Reading
@@ -76,9 +74,6 @@ def answer(check: Check) -> Answer:
 def main() -> None:
     with redirect_stdout(sys.stderr):
         check: Check = TypeAdapter(Check).validate_json(sys.stdin.buffer.read())
-        if not isinstance(check, CheckDataset):
-            with lasting_imports():
-                import_module("onecard.pipeline.preparation")
         reply = answer(check)
     sys.stdout.buffer.write(reply.model_dump_json().encode())
 

@@ -1,10 +1,12 @@
 """SQLite, set up so that several processes can share it and a power cut loses no commit."""
 
 import sqlite3
+import threading
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import URL, Connection, Engine, PoolProxiedConnection, create_engine, event
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.orm import sessionmaker
 
@@ -21,6 +23,17 @@ class Database:
         engine = open_engine(path, foreign_keys=True)
         self.read = sessionmaker(engine)
         self.write = sessionmaker(engine.execution_options(writes=True), expire_on_commit=False)
+        self._engine, self._lock = engine, threading.Lock()
+
+    def version(self) -> int:
+        """Changes with each commit, by any process. Far quicker than a query."""
+        with self._lock:
+            return int(self._observer.cursor().execute("PRAGMA data_version").fetchone()[0])
+
+    @cached_property
+    def _observer(self) -> PoolProxiedConnection:
+        """A connection does not count its own commits, so this one makes none."""
+        return self._engine.raw_connection()
 
 
 def copy_database(path: Path, copy: Path) -> None:

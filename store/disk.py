@@ -94,10 +94,11 @@ class Disk:
 
     def delete_merged(self, job_id: str) -> None:
         with self.database.write.begin() as session:
-            merged = self._merged(get_job(session, job_id))
+            merged = self._merged(job := get_job(session, job_id))
             if not merged:
                 raise NotFound(f"{job_id} has no merged model. `onecard usage` shows the jobs that have.")
             _refuse_if_needed(f"the merged model of {job_id}", _needing(_active(session), *merged.values()))
+            job.disk_bytes = None
             for stage, folder in merged.items():
                 self._remove(folder)
                 stage.result = stage.result and stage.result.model_copy(update={"artifacts": []})

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import func, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, func, select, update
+from sqlalchemy.orm import Session, joinedload
 
 from onecard.pipeline.checks import JobReport
 from onecard.pipeline.inputs import Inputs
@@ -22,6 +22,9 @@ from onecard.store.needs import lacking
 from onecard.store.states import ENDED, ON_CARD, TRANSITIONS, Action, State, status_of
 from onecard.store.tables import EventRow, JobRow, StageRow
 from onecard.store.versions import local_model_versions
+
+# Every poll asks this, and building a query takes longer than running it.
+_BY_ID = select(JobRow).where(JobRow.id == bindparam("id")).options(joinedload(JobRow.stages))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +180,7 @@ class Jobs:
 
 
 def get_job(session: Session, job_id: str) -> JobRow:
-    job = session.scalar(select(JobRow).where(JobRow.id == job_id))
+    job = session.scalars(_BY_ID, {"id": job_id}).unique().one_or_none()
     if job is None:
         raise NotFound(f"There is no job {job_id!r}. `onecard jobs` lists them.")
     return job
@@ -219,7 +222,7 @@ def _apply(session: Session, job: JobRow, action: Action, error: str | None = No
     before, job.state = job.state, TRANSITIONS[action][job.state]
     if status_of(job.state) == status_of(before):
         return
-    job.error, job.shortage = error, None
+    job.error, job.shortage, job.disk_bytes = error, None, None
     job.finished_at = time.time() if job.state in ENDED else None
     if job.state == "queued":
         job.queued_at = time.time()

@@ -30,19 +30,25 @@ class Outlooks:
     def __init__(self, queue: Queue, reservations: Reservations) -> None:
         self._queue, self._reservations = queue, reservations
         self._lock = threading.Lock()
-        self._latest: tuple[object, float, Outlook] | None = None
+        self._latest: Outlook | None = None
+        self._version, self._fresh_until = 0, 0.0
+        self._key: object = None
 
     def now(self) -> Outlook:
         """A change to the queue shows at once. Only the running job's progress may be a few seconds old."""
         with self._lock:
+            version, fresh = self._queue.database.version(), time.monotonic() < self._fresh_until
+            if self._latest and fresh and version == self._version:
+                return self._latest
             outline, drained_by = self._queue.outline(), self._queue.drained_by()
             reserved_until = max((row.ends_at for row in self._reservations.active()), default=0)
             key = outline, drained_by, reserved_until
-            if not self._latest or self._latest[0] != key or time.monotonic() > self._latest[1]:
+            if not (self._latest and fresh and key == self._key):
                 shortages = {job: shortage for job, *_, shortage in outline if shortage}
-                outlook = self._foresee(shortages, drained_by, reserved_until)
-                self._latest = key, time.monotonic() + FRESH_SECONDS, outlook
-            return self._latest[2]
+                self._latest = self._foresee(shortages, drained_by, reserved_until)
+                self._fresh_until = time.monotonic() + FRESH_SECONDS
+            self._version, self._key = version, key
+            return self._latest
 
     def _foresee(self, shortages: dict[str, str], drained_by: str | None, reserved_until: float) -> Outlook:
         standing = self._queue.standing()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import event, func, inspect, select
+from sqlalchemy import bindparam, event, func, inspect, select, update
 from sqlalchemy.orm import Session
 
 from onecard.pipeline.memory.footprint import GIB
@@ -53,8 +53,19 @@ class Quotas:
 
     def require_room(self, name: str, *, jobs: int = 0, more_bytes: int = 0) -> None:
         """An early refusal, which saves the wait for a check. It reserves nothing."""
+        self._measure_ended(name)
         with self.database.read() as session:
             self._require(session, name, jobs, more_bytes)
+
+    def _measure_ended(self, name: str) -> None:
+        """Once for each job, as walking the folders of a long history takes seconds."""
+        unmeasured = select(JobRow.id, JobRow.finished_at).filter_by(owner=name, disk_bytes=None)
+        with self.database.read() as session:
+            ended = [(job_id, at) for job_id, at in session.execute(unmeasured) if at]
+        if sizes := [{"job": job_id, "at": at, "size": size_of(self.disk.home.job(job_id))} for job_id, at in ended]:
+            still_ended = update(JobRow).filter_by(id=bindparam("job"), finished_at=bindparam("at"))
+            with self.database.write.begin() as session:
+                session.connection().execute(still_ended.values(disk_bytes=bindparam("size")), sizes)
 
     def _check_arrivals(self, session: Session) -> None:
         for row in session.new:
@@ -68,7 +79,8 @@ class Quotas:
 
     def _require(self, session: Session, name: str, jobs: int, more_bytes: int) -> None:
         quota = quota_of(get_user(session, name))
-        active = list(session.scalars(select(JobRow).where(JobRow.owner == name, JobRow.state.not_in(ENDED))))
+        unmeasured = select(JobRow).filter_by(owner=name, disk_bytes=None)
+        active = list(session.scalars(unmeasured.where(JobRow.state.not_in(ENDED))))
         if jobs and len(active) + jobs > quota.max_jobs:
             raise Conflict(
                 f"{name} has {len(active)} queued, running or paused jobs, and may have {quota.max_jobs}. "
@@ -76,16 +88,21 @@ class Quotas:
             )
         used, promised = self._used(session, name), sum(map(self.disk.still_to_write, active))
         if used + promised + more_bytes > quota.max_disk_bytes:
+            used = self._used(session, name, afresh=True)  # Files may have been deleted since they were measured.
+        if used + promised + more_bytes > quota.max_disk_bytes:
             raise Conflict(
                 f"{name} may use {_gib(quota.max_disk_bytes)} of disk. They use {_gib(used)}, unfinished jobs will add "
                 f"{_gib(promised)}, and this needs {_gib(more_bytes) if more_bytes else 'more'}. "
                 "Delete something that `onecard usage` lists, or ask an admin to run `onecard limit`."
             )
 
-    def _used(self, session: Session, name: str) -> int:
+    def _used(self, session: Session, name: str, *, afresh: bool = False) -> int:
         datasets = session.scalar(select(func.sum(DatasetRow.bytes)).where(DatasetRow.owner == name)) or 0
-        jobs = session.scalars(select(JobRow.id).filter_by(owner=name))
-        return datasets + sum(size_of(self.disk.home.job(job_id)) for job_id in jobs)
+        jobs, measured = select(JobRow.id).filter_by(owner=name), 0
+        if not afresh:
+            jobs = jobs.filter_by(disk_bytes=None)
+            measured = session.scalar(select(func.sum(JobRow.disk_bytes)).filter_by(owner=name)) or 0
+        return datasets + measured + sum(size_of(self.disk.home.job(job_id)) for job_id in session.scalars(jobs))
 
 
 def _arrives(job: JobRow) -> bool:

@@ -141,7 +141,7 @@ class StageRow(Base):
 
 class JobRow(Base):
     __tablename__ = "jobs"
-    __table_args__ = (UniqueConstraint("owner", "idempotency_key"),)
+    __table_args__ = (UniqueConstraint("owner", "idempotency_key"), Index(None, "owner", "disk_bytes"))
 
     number: Mapped[int] = mapped_column(primary_key=True)
     """Rises with the time of submission."""
@@ -163,7 +163,7 @@ class JobRow(Base):
     shortage: Mapped[str | None]
     """What it waits for, other than its turn."""
     priority: Mapped[int] = mapped_column(default=0)
-    place: Mapped[int] = mapped_column(default=0)
+    place: Mapped[int] = mapped_column(default=0, index=True)
     """Orders one person's jobs."""
     queued_at: Mapped[float] = mapped_column(default=time.time)
     """When it last joined the queue."""
@@ -174,6 +174,8 @@ class JobRow(Base):
     created_at: Mapped[float] = mapped_column(default=time.time)
     started_at: Mapped[float | None]
     finished_at: Mapped[float | None]
+    disk_bytes: Mapped[int | None]
+    """Of its files, if they have been measured since it ended."""
     stages: Mapped[list[StageRow]] = relationship(order_by=StageRow.index, lazy="selectin")
 
     @property

@@ -174,3 +174,22 @@ def test_half_a_log_line_waits_until_the_stage_has_stopped(store):
     (line,) = read_log(store.home, store.jobs.claim(job.id), after="0-0")
     assert line.text == "one \ufffd"
     assert [rest.text for rest in read_log(store.home, store.jobs.apply(job.id, "fail"), after=line.id)] == ["tw"]
+
+
+def test_an_ended_jobs_files_are_measured_once_and_again_before_a_refusal_or_after_a_resume(store):
+    job = store.jobs.apply(queue(store).id, "cancel")
+    store.home.job(job.id).mkdir()
+    (file := store.home.job(job.id) / "weights").write_bytes(bytes(100))
+    store.quotas.set("admin", {"max_disk_bytes": 150})
+    store.quotas.require_room("admin", more_bytes=50)
+    assert store.jobs.get(job.id).disk_bytes == 100
+    with pytest.raises(Conflict, match="of disk"):
+        store.quotas.require_room("admin", more_bytes=51)
+    file.unlink()
+    store.quotas.require_room("admin", more_bytes=150)
+
+    store.jobs.apply(job.id, "resume")
+    file.write_bytes(bytes(150))
+    store.jobs.apply(job.id, "cancel")
+    with pytest.raises(Conflict, match="of disk"):
+        store.quotas.require_room("admin", more_bytes=1)

@@ -1,0 +1,113 @@
+"""A new process for each run of a program, without the seconds that its imports take.
+
+A parent, `python -m onecard.server.forks MODULE...`, imports the modules once, and then only forks. It reads nothing
+of any run's, so no run can leave a trace for the next. Each fork calls the first module's `main`.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from typing import IO
+
+from onecard.pipeline.imports import lasting_imports
+
+PATH_BYTES = 4096
+
+
+class Fork:
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self.pid: int | None = None
+        """None until it has begun."""
+
+    def wait(self, seconds: float) -> int | None:
+        """Its exit status, as `Popen` gives it, if it ends in that time."""
+        try:
+            if self.pid is None and self._channel.poll(seconds):
+                self.pid = self._channel.recv()
+            elif self.pid and self._channel.poll(seconds):
+                return int(self._channel.recv())
+        except EOFError:  # The parent has died.
+            return 1
+        return None
+
+
+class Forks:
+    """The parent starts at the first run, and again if it has died. It ends with this process."""
+
+    def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._command, self._environment = [sys.executable, "-P", "-m", __name__, *modules], environment
+        self._parent: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def run(self, folder: str, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> Iterator[Fork]:
+        """Leaving the block kills it."""
+        ours, theirs = multiprocessing.Pipe()
+        with ours:
+            with theirs, self._lock:
+                if self._parent is None or self._parent.poll() is not None:
+                    self._start()
+                descriptors = [file.fileno() for file in (theirs, stdin, stdout, stderr)]
+                socket.send_fds(self._requests, [os.fsencode(folder)], descriptors)
+            yield Fork(ours)
+
+    def _start(self) -> None:
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._parent = subprocess.Popen(
+                self._command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, cwd="/", env=self._environment
+            )
+
+
+def _attend(main: Callable[[], object], channel: Connection) -> None:
+    """Between the parent and the run: tells its pid and its status, and kills it once nobody listens."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def run() -> None:
+        channel.close()
+        sys.stdin = os.fdopen(0)  # multiprocessing has put /dev/null in its place.
+        main()
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    try:
+        channel.send(process.pid)
+        wait([process.sentinel, channel])
+    finally:
+        process.kill()
+        process.join()
+    channel.send(process.exitcode)
+
+
+def _serve(modules: Sequence[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C to `onecard plan` comes here too.
+    with lasting_imports():
+        first, *_ = map(import_module, modules)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps them.
+    requests = socket.socket(fileno=os.dup(0))
+    while (request := socket.recv_fds(requests, PATH_BYTES, 4))[1]:
+        folder, (channel, *standard), *_ = request
+        if not os.fork():
+            try:
+                requests.close()
+                os.chdir(folder)
+                for number, descriptor in enumerate(standard):
+                    os.dup2(descriptor, number)
+                _attend(first.main, Connection(channel))
+            finally:
+                os._exit(0)
+        for descriptor in (channel, *standard):
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1:])
