@@ -82,7 +82,7 @@ def _copy_home(home: Home, copy: Home) -> None:
 def _copy_stage(stage: StageFolder, copy: StageFolder) -> bool:
     """Whether it had finished. If not, its output may be half made, and later stages cannot be trusted to match it."""
     if not stage.read_result():
-        for file in (*stage.checkpoint_files(), stage.events, stage.log, stage.finish):
+        for file in (*stage.saved_files(), stage.events, stage.log, stage.finish):
             _copy(file, copy.path / file.relative_to(stage.path))
     # Asked again, because a stage that succeeds meanwhile loses its checkpoints.
     if not stage.read_result():

@@ -40,12 +40,13 @@ class Belonging(Record):
 
 
 def size_of(path: Path, *, but: Path | None = None) -> int:
-    """Of a folder's files, some of which may go while they are counted."""
-    size = 0
+    """Of a folder's files, some of which may go while they are counted. A file with several names counts once."""
+    sizes = {}
     for file in (Path(folder, name) for folder, _, names in os.walk(path) for name in names):
         with suppress(FileNotFoundError):
-            size += file.lstat().st_size * (file != but)
-    return size
+            status = file.lstat()
+            sizes[status.st_ino] = status.st_size * (file != but)
+    return sum(sizes.values())
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from onecard.store.tables import EventRow, JobRow, StageRow, UserRow
 from onecard.store.versions import Versions, version
 
 _RELEASE = metadata.version("onecard")
-_NOT_LINKED = shutil.ignore_patterns("events.jsonl", "order.json", "stage.lock", "checkpoints")
+_NOT_LINKED = shutil.ignore_patterns("events.jsonl", "order.json", "stage.lock", "checkpoints", "lent")
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _recipe(job: JobRow, index: int) -> str | None:
     if job.trial or (rules := _rule_versions(job, index)) is None:
         return None
     spec, inputs = job.spec.model_copy(update={"name": None, "stages": job.spec.stages[: index + 1]}), job.inputs
-    names = spec.model_names() | spec.earlier_names().keys()
+    names = spec.model_names() | spec.earlier().keys()
     names |= {inputs.bases[name] for name in names & inputs.bases.keys()}
     folders = {Path(folder) for name, folder in inputs.models.items() if name in names}
     parts = [

@@ -88,7 +88,7 @@ def _admit(service: Service, caller: UserRow, submission: Submission) -> JobRow:
 
 
 def _refuse_trials(service: Service, job: Job) -> None:
-    earlier = service.store.jobs.named([job_id for job_id, _ in job.earlier_names().values()])
+    earlier = service.store.jobs.named([one.job for one, _ in job.earlier().values()])
     if trial := next((each for each in earlier if each.trial), None):
         raise JobError(f"{trial.id} is a trial, and has learnt next to nothing. Only another trial can build on it.")
 
