@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pynvml
@@ -15,15 +15,24 @@ from onecard.pipeline.inputs import DataFile, Inputs
 from onecard.pipeline.memory.forecast import Forecast, forecast
 from onecard.pipeline.preflight import check_job
 from onecard.pipeline.protocol import Card, Metrics, Order, StageFolder
+from onecard.pipeline.record import Record
 from onecard.pipeline.spec import parse_job
 
 GIB = 2**30
+STAGE = ("onecard.pipeline.run_stage",)
 
 
-@dataclass(frozen=True)
-class Measured:
+class StageFailed(Exception):
+    @property
+    def out_of_memory(self) -> bool:
+        return "out of memory" in str(self)
+
+
+class Measured(Record):
     steps: list[Metrics]
     result: Metrics
+    seconds: float
+    """Of the whole process."""
     start_up_seconds: float
     """From the process's start to the end of its first step."""
     device_bytes: int
@@ -32,6 +41,9 @@ class Measured:
     """The peak that is not mapped from a file. Pinned memory counts."""
     redone: int
     """How often it ran out of memory."""
+
+    def step_seconds(self, first: int | None = None) -> float:
+        return sum(step["seconds"] for step in self.steps[:first])
 
 
 def this_card(gib: float) -> Card:
@@ -46,16 +58,15 @@ def this_card(gib: float) -> Card:
 def orders(
     job: dict, folder: Path, card: Card, bases: dict[str, str] | None = None
 ) -> tuple[list[StageFolder], Forecast]:
-    """Each stage's `data` is its rows."""
-    folder.mkdir(parents=True)
-    datasets, stages = {}, []
-    for index, stage in enumerate(job["stages"]):
-        if "data" in stage:
-            file = folder / f"rows-{index}.jsonl"
-            file.write_text("\n".join(map(json.dumps, stage["data"])))
-            datasets[file.name] = DataFile(path=file, name=file.name)
-            stage = stage | {"data": file.name}
-        stages.append(stage)
+    """Each stage's `data` and `eval_data` are rows, or a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    datasets, stages = {}, [dict(stage) for stage in job["stages"]]
+    for index, stage in enumerate(stages):
+        for key in stage.keys() & {"data", "eval_data"}:
+            if not isinstance(file := stage[key], Path):
+                file = folder / f"{key}-{index}.jsonl"
+                file.write_text("\n".join(map(json.dumps, stage[key])))
+            datasets[file.name], stage[key] = DataFile(path=file, name=file.name), file.name
     parsed = parse_job(job | {"stages": stages})
     names = parsed.model_names() | set((bases or {}).values())
     inputs = Inputs(datasets=datasets, models={name: name for name in names}, bases=bases or {})
@@ -79,22 +90,27 @@ def _host_bytes(pid: int) -> int:
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
 
 
-def measure(folder: StageFolder) -> Measured:
+def measure(folder: StageFolder, module: Sequence[str] = STAGE, environment: Mapping | None = None) -> Measured:
+    """A stage that has been measured in this folder is not run again."""
+    if (kept := folder.path / "measured.json").exists():
+        return Measured.model_validate_json(kept.read_bytes())
+    folder.events.unlink(missing_ok=True)
     card, started = folder.read_order().card, time.time()
     device_peak = host_peak = 0
     with folder.log.open("w") as log:
-        command = [sys.executable, "-m", "onecard.pipeline.run_stage", str(folder.path)]
-        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        command = [sys.executable, "-m", *module, str(folder.path)]
+        process = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
         while process.poll() is None:
             device_peak = max(device_peak, _device_bytes(card, process.pid))
             host_peak = max(host_peak, _host_bytes(process.pid))
             time.sleep(0.05)
     result = folder.read_result()
     if result is None:
-        raise RuntimeError(folder.log.read_text()[-2000:])
+        raise StageFailed(folder.log.read_text()[-2000:])
     events, _ = folder.read_events()
     steps = [event for event in events if event.type == "step"]
-    return Measured(
+    measured = Measured(
+        seconds=time.time() - started,
         steps=[event.metrics for event in steps],
         result=result.metrics,
         start_up_seconds=steps[0].time - started if steps else 0,
@@ -102,3 +118,5 @@ def measure(folder: StageFolder) -> Measured:
         host_bytes=host_peak,
         redone=sum(event.type == "note" and "ran out of memory" in event.message for event in events),
     )
+    folder.write(kept.name, measured)
+    return measured
