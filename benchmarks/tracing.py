@@ -22,6 +22,7 @@ from onecard.pipeline.model.adapter_files import SavedAdapter, save_adapter
 from onecard.pipeline.model.engine import Engine
 from onecard.pipeline.model.loading import load_config, skeleton
 from onecard.pipeline.model.roles import Head
+from onecard.pipeline.model.sampling import Reply
 from onecard.pipeline.preparation import Prepared, prepare
 from onecard.pipeline.protocol import StageFolder
 from onecard.pipeline.spec import Training
@@ -93,9 +94,11 @@ class _FusedNorm(torch.autograd.Function):
 
 
 def _longest_replies(sample):
-    def sample_to_the_limit(engine, policy, prompts, noise):
-        sample(engine, policy, prompts, noise)
-        return list(np.random.default_rng(0).integers(4, 200, noise.shape, np.int32))
+    def sample_to_the_limit(engine, policy, prompts, noise, head):
+        sample(engine, policy, prompts, noise, head)
+        with _disable_current_modes():
+            numbers = torch.zeros(2, noise.shape[1])
+        return [Reply(ids, *numbers) for ids in np.random.default_rng(0).integers(4, 200, noise.shape, np.int32)]
 
     return sample_to_the_limit
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.memory.workload import Workload
 from onecard.pipeline.protocol import Card
-from onecard.pipeline.spec import Ppo, Reinforcing
+from onecard.pipeline.spec import Reinforcing
 
 RECOMPUTED_SHARE = 0.8
 """Of a layer's forward pass: its last matmul is not needed again."""
@@ -50,8 +50,9 @@ class Timing:
         moments = 2 * 8 * work.role_parameters * self.plan.moments_on_host / self.speeds.link
         learning = optimiser_steps * work.trained_roles * (self._learning() + moments)
         learning *= work.stage.ppo_epochs if isinstance(work.stage, Reinforcing) else 1
-        # Each reward model, the reference, and in PPO each trained role before it learns.
-        readers = len(work.judges) + work.has_reference + work.trained_roles * isinstance(work.stage, Ppo)
+        # Each reward model, the reference, a critic of its own, and a policy that steps twice on one rollout.
+        again = isinstance(work.stage, Reinforcing) and optimiser_steps * work.stage.ppo_epochs > 1
+        readers = len(work.judges) + work.has_reference + (work.trained_roles == 2) + again
         reading = readers * self._passes(work.batch_size, self.plan.tokens_per_pass)
         policies = 1 if work.trained_roles else 2  # `evaluate` samples the one before, and the one after.
         return policies * ((self._rollout() + self._visit() if work.episodes else 0) + reading) + learning

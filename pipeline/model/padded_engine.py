@@ -11,8 +11,8 @@ from transformers import GenerationConfig
 
 from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.model.backbone import Backbone
-from onecard.pipeline.model.roles import Role
-from onecard.pipeline.model.sampling import Sampling
+from onecard.pipeline.model.roles import Head, Role
+from onecard.pipeline.model.sampling import Reply, Sampling
 
 
 class PaddedEngine:
@@ -27,22 +27,24 @@ class PaddedEngine:
         )
 
     @torch.no_grad()
-    def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor) -> list[Ids]:
+    def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor, head: Head | None = None) -> list[Reply]:
         plan = self._backbone.plan
         rows = max(1, min(plan.rollout_rows, plan.prefill_tokens // max(map(len, prompts))))
         waves = (slice(start, start + rows) for start in range(0, len(prompts), rows))
-        return [reply for wave in waves for reply in self._sample_wave(policy, prompts[wave], noise[wave])]
+        return [reply for wave in waves for reply in self._sample_wave(policy, prompts[wave], noise[wave], head)]
 
-    def _sample_wave(self, policy: Role, prompts: Sequence[Ids], noise: Tensor) -> list[Ids]:
+    def _sample_wave(self, policy: Role, prompts: Sequence[Ids], noise: Tensor, head: Head | None) -> list[Reply]:
         backbone = self._backbone
         rows = [backbone.device.indices(prompt) for prompt in prompts]
         ids = pad_sequence(rows, batch_first=True, padding_side="left")
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
         states: list[Tensor] = []
+        numbers: list[Tensor] = []
 
         def force_our_choice(so_far: Tensor, scores: Tensor) -> Tensor:
-            logits = backbone.vocabulary.logits(states.pop(), policy)
-            token = self._sampling.pick(logits, noise[:, so_far.shape[1] - ids.shape[1], None].to(logits.device))
+            state, drawn = states.pop(), noise[:, len(numbers), None].to(so_far.device)
+            token, picked = self._sampling.pick(state, backbone.vocabulary.logits(state, policy), drawn, head)
+            numbers.append(picked)
             return torch.zeros_like(scores).scatter_(1, token, 1.0)
 
         trunk_hook = backbone.vocabulary.linear.register_forward_pre_hook(lambda _, args: states.append(args[0][:, -1]))
@@ -52,4 +54,6 @@ class PaddedEngine:
         backbone.device.count("computed_tokens", out.numel())
         replies = out[:, ids.shape[1] :].cpu().numpy().astype(np.int32)
         stops = np.isin(replies, self._sampling.stop_tokens)
-        return [reply[: stop.argmax() + 1] if stop.any() else reply for reply, stop in zip(replies, stops, strict=True)]
+        lengths = np.where(stops.any(1), stops.argmax(1) + 1, replies.shape[1])
+        lines = zip(replies, torch.stack(numbers, 1).cpu(), lengths, strict=True)
+        return [Reply(reply[:length], *line[:length].T) for reply, line, length in lines]

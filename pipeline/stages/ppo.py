@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.data.examples import Example
 from onecard.pipeline.model.roles import Head
 from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics
@@ -58,17 +58,16 @@ class PpoStage(ReinforcingStage):
             self.controls["beta"] = beta_next
         return Progress(learnt | described | {"kl": experience.kl, "beta": beta}, self.samples(episodes, scores))
 
+    def roll_out(self, examples: Sequence[Example], step: int) -> list[Episode]:
+        return self.rollouts(self.policy, examples, step, self.value_head if self.critic is self.policy else None)
+
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor, beta: float) -> Experience:
         actions, measure = [episode.actions for episode in episodes], self.backbone.measure
-
-        def logprobs_and_values(rows: list[Tokens], states: Tensor) -> Tensor:
-            return torch.stack([self.logprobs(self.policy, rows, states), self.value_head(states)])
-
-        if self.critic is self.policy:
-            both = measure(self.policy, actions, logprobs_and_values)
-            logprobs, values = [pair[0] for pair in both], [pair[1] for pair in both]
-        else:
+        logprobs, values = [episode.logprobs for episode in episodes], [episode.values for episode in episodes]
+        if self.steps_twice:
+            # Decoding rounds differently from a pass, and the first minibatch's ratio must be 1.
             logprobs = measure(self.policy, actions, partial(self.logprobs, self.policy))
+        if self.critic is not self.policy:
             values = measure(self.critic, actions, lambda _, states: self.value_head(states))
         return estimate(
             actions,
@@ -87,7 +86,8 @@ class PpoStage(ReinforcingStage):
         for indices, rows in backbone.passes([[experience.actions[episode]] for episode in minibatch]):
             old, old_values, advantages, returns = experience.of([minibatch[i] for i in indices], self.device.place)
             states = backbone.states(self.policy, rows)
-            log_ratios = self.logprobs(self.policy, rows, states) - old
+            logprobs = self.logprobs(self.policy, rows, states)
+            log_ratios = logprobs - (old if self.steps_twice else logprobs.detach())
             policy_loss = losses.policy_loss(log_ratios, advantages, stage.clip).sum() / tokens
             if self.critic is not self.policy:
                 # Backward now, so that only one role's activations exist at a time.

@@ -26,12 +26,17 @@ from onecard.pipeline.rules.running import Attempt, Progress, RunningRule
 from onecard.pipeline.spec import Classifier, Rule
 from onecard.pipeline.stages.sources import Sources
 
+NO_NUMBERS = torch.empty(0)
+
 
 @dataclass(frozen=True, eq=False)
 class Episode:
     source: Prompt
     prompt: Ids
     reply: Ids
+    logprobs: Tensor = NO_NUMBERS
+    """Of each token of the reply, as it was sampled."""
+    values: Tensor = NO_NUMBERS
 
     @property
     def actions(self) -> Tokens:

@@ -1,6 +1,7 @@
 """From prompts to episodes, by whichever engine the plan allows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from onecard.pipeline.data.examples import Example
 from onecard.pipeline.data.rows import Prompt
@@ -8,7 +9,7 @@ from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.engine import Engine, Sampler
 from onecard.pipeline.model.padded_engine import PaddedEngine
-from onecard.pipeline.model.roles import Role
+from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Sampling
 from onecard.pipeline.stages.rewards import Episode
 
@@ -21,11 +22,12 @@ class Rollouts:
         self._backbone, self.sampling, self._seed = backbone, sampling, seed
         self.engine: Sampler = (Engine if backbone.plan.packed else PaddedEngine)(backbone, sampling)
 
-    def __call__(self, policy: Role, examples: Sequence[Example], step: int) -> list[Episode]:
+    def __call__(self, policy: Role, examples: Sequence[Example], step: int, head: Head | None = None) -> list[Episode]:
         prompts = [example.rows[0].ids for example in examples]
         with self._backbone.residency.with_embeddings():
-            replies = self.engine.sample(policy, prompts, self.sampling.noise(self._seed, step, len(prompts)))
-        return episodes_of(examples, replies)
+            replies = self.engine.sample(policy, prompts, self.sampling.noise(self._seed, step, len(prompts)), head)
+        episodes = zip(episodes_of(examples, (reply.ids for reply in replies)), replies, strict=True)
+        return [replace(episode, logprobs=reply.logprobs, values=reply.values) for episode, reply in episodes]
 
 
 def episodes_of(examples: Sequence[Example], replies: Iterable[Ids]) -> list[Episode]:

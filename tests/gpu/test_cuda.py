@@ -32,7 +32,7 @@ def test_the_whole_pipeline_on_four_bits(job, model, card, family, precision):
     stages = sft(), reward(), ppo(minibatch_size=4), MERGE
     bench = job(*stages, base=model(family), card=card, quantization="nf4", precision=precision, template="chatml")
     assert max(result.metrics["reload_gap"] for result in bench.run()) < 0.05
-    assert bench.series(2, "kl")[0] == 0
+    assert bench.series(2, "kl")[0] == pytest.approx(0, abs=0.1)  # Decoding rounds differently from a pass.
     assert torch.backends.cuda.flash_sdp_enabled() == (precision != "fp16")
 
 
@@ -60,7 +60,7 @@ def test_graphs_give_the_eager_replies_rollout_after_rollout(job, model, card, f
         stage.device.release()
         noise = stage.rollouts.sampling.noise(0, step, len(prompts))
         replayed, expected = (engine.sample(stage.policy, prompts, noise) for engine in (stage.rollouts.engine, eager))
-        assert all(map(np.array_equal, replayed, expected))
+        assert all(np.array_equal(one.ids, other.ids) for one, other in zip(replayed, expected, strict=True))
 
 
 def test_the_engine_samples_what_stock_generation_does(job, card):

@@ -1,12 +1,18 @@
 """Slots, refills and the rule for graphs. The comparison with stock generation is in test_architectures.py."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.model.engine import Engine
+from onecard.pipeline.model.padded_engine import PaddedEngine
+from onecard.pipeline.model.roles import Head
 from onecard.pipeline.model.sampling import Sampling
 from tests.workbench import disturb, sft
 
@@ -40,7 +46,7 @@ class CpuGraph(TorchDispatchMode):
 
 def replies(stage, step=1, engine=None, count=20):
     engine = engine or Engine(stage.backbone, SAMPLING)
-    return [reply.tolist() for reply in engine.sample(stage.policy, PROMPTS[:count], SAMPLING.noise(0, step, count))]
+    return [each.ids.tolist() for each in engine.sample(stage.policy, PROMPTS[:count], SAMPLING.noise(0, step, count))]
 
 
 def test_an_episode_does_not_depend_on_the_slots_or_on_its_neighbours(job):
@@ -54,6 +60,26 @@ def test_an_episode_does_not_depend_on_the_slots_or_on_its_neighbours(job):
     assert replies(bench.stage(rollout_rows=6, prefill_tokens=20)) == expected
     assert replies(bench.stage(rollout_rows=6), count=9) == expected[:9]
     assert replies(bench.stage(rollout_rows=6), step=2) != expected
+
+
+@pytest.mark.parametrize("path", ["narrowing", "replayed", "padded"])
+def test_a_reply_brings_the_logprobs_and_values_that_a_pass_would_give(job, path):
+    stage = job(sft()).stage(rollout_rows=6, prefill_tokens=200, packed=path != "padded")
+    backbone, policy, sampling = stage.backbone, disturb(stage.policy), replace(SAMPLING, temperature=0.7)
+    head = Head.random(backbone.vocabulary.width, stage.generator)
+    engine = {"narrowing": Engine, "replayed": partial(Engine, record=CpuGraph), "padded": PaddedEngine}[path]
+    sampled = engine(backbone, sampling).sample(policy, PROMPTS, sampling.noise(0, 1, 20), head)
+    for prompt, reply in zip(PROMPTS, sampled, strict=True):
+        rows = [Tokens.predicting(np.concatenate([prompt, reply.ids]), len(prompt))]
+        states = backbone.states(policy, rows)
+        torch.testing.assert_close(reply.logprobs, backbone.logprobs(policy, rows, states, 0.7), atol=1e-4, rtol=0)
+        torch.testing.assert_close(reply.values, head(states), atol=1e-4, rtol=0)
+
+
+def test_a_cpu_decodes_no_row_that_has_finished(job):
+    stage = job(sft()).stage(rollout_rows=20)
+    decoded = sum(map(len, replies(stage)))
+    assert stage.device.take_counts()["computed_tokens"] == decoded + sum(map(len, PROMPTS[:7]))
 
 
 def test_a_finished_slot_is_refilled_at_once(job):

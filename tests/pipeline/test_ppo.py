@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +20,15 @@ def stock_logprobs(model, episode, temperature=1.0):
 def uneven_episodes(stage):
     prompt = stage.prepared.train[0]
     replies = [[70, 71, EOS], [EOS], [72, 73, 74, 75, 76, 77]]
-    return [Episode(prompt.source, prompt.rows[0].ids, np.int32(reply)) for reply in replies]
+    return [as_sampled(stage, Episode(prompt.source, prompt.rows[0].ids, np.int32(reply))) for reply in replies]
+
+
+@torch.no_grad()
+def as_sampled(stage, episode):
+    states = stage.backbone.states(stage.policy, [episode.actions])
+    return replace(
+        episode, logprobs=stage.logprobs(stage.policy, [episode.actions], states), values=stage.value_head(states)
+    )
 
 
 def test_the_defaults():
@@ -45,7 +55,7 @@ def test_sampling_is_plain_softmax_at_the_temperature_whatever_the_model_asks_fo
     stage = job(reward(), ppo(temperature=0.4, max_new_tokens=1), base=base).stage(packed=packed, rollout_rows=500)
     prompt, count = stage.prepared.train[0].rows[0].ids, 1000
     evenly_spread = ((torch.arange(count) + 0.5) / count)[:, None]
-    tokens = np.concatenate(stage.rollouts.engine.sample(stage.policy, [prompt] * count, evenly_spread))
+    tokens = [each.ids[0] for each in stage.rollouts.engine.sample(stage.policy, [prompt] * count, evenly_spread)]
     expected = (AutoModelForCausalLM.from_pretrained(base)(torch.tensor(prompt[None])).logits[0, -1] / 0.4).softmax(-1)
     assert np.bincount(tokens, minlength=264) / count == pytest.approx(expected.detach().numpy(), abs=1.1 / count)
 
@@ -123,6 +133,16 @@ def test_a_whole_update_against_one_worked_out_with_stock_models(job, model, tmp
     torch.testing.assert_close(experience.of([0, 1, 2], "cpu")[2], whitened, atol=1e-4, rtol=0)
     ours = gradient(stage, lambda: (stage.accumulate(experience, [0, 1, 2]), stage.optimiser.step()))
     assert relative_gap(ours, torch.cat([part.flatten() for part in expected])) < 1e-4
+
+
+@pytest.mark.parametrize("critic", ["head", "adapter"])
+def test_the_rollouts_own_numbers_give_the_gradient_that_a_second_pass_gives(job, critic):
+    stage, gradients = job(reward(), ppo(critic=critic, temperature=0.8)).stage(), []
+    disturb(stage.policy)
+    disturb(stage.value_head)
+    for stage.steps_twice in (False, True):
+        gradients.append(gradient(stage, lambda: stage.update(1)))
+    assert relative_gap(*gradients) < 1e-4
 
 
 def test_a_score_that_every_reply_gets_does_not_favour_short_ones(job):

@@ -8,8 +8,8 @@ from onecard.pipeline.errors import JobError, is_out_of_memory
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.memory.moves import HostCopy
 from onecard.pipeline.model.backbone import Backbone
-from onecard.pipeline.model.engine import Slots
 from onecard.pipeline.model.residency import Residency
+from onecard.pipeline.model.slots import Slots
 from onecard.pipeline.model.vocabulary import Vocabulary
 from onecard.pipeline.stages import training
 from onecard.pipeline.stages.ppo import PpoStage
