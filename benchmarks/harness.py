@@ -1,6 +1,7 @@
 """Runs a job's stages as the worker does, one process each, and watches their memory from outside."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -74,8 +75,17 @@ def orders(
     settled = report.job
     folders = [StageFolder(folder / settled.stage_name(index)) for index in range(len(stages))]
     for index, stage_folder in enumerate(folders):
-        stage_folder.write_order(Order(job=settled, index=index, inputs=inputs, card=card))
+        if not stage_folder.read_result():
+            stage_folder.write_order(Order(job=settled, index=index, inputs=inputs, card=card))
     return folders, forecast(settled, report.facts, card)
+
+
+def share_stages(done: Sequence[StageFolder], folders: Sequence[StageFolder]) -> None:
+    """Another job's first stages stand in for this one's."""
+    for source, folder in zip(done, folders, strict=False):
+        if not folder.path.is_symlink():
+            shutil.rmtree(folder.path)
+            folder.path.symlink_to(source.path.resolve())
 
 
 def _device_bytes(card: Card, pid: int) -> int:

@@ -75,7 +75,9 @@ class Peer:
             missing_eos_penalty=stage.missing_eos_penalty,
             num_sample_generations=0,
         )
-        prompts = Dataset.from_dict({"input_ids": self.tokenizer([row["prompt"] for row in self.data["train"]]).input_ids})
+        prompts = Dataset.from_dict(
+            {"input_ids": self.tokenizer([row["prompt"] for row in self.data["train"]]).input_ids}
+        )
         self.tokenizer.padding_side = "left"
         if self.on_gpu:
             policy.gradient_checkpointing_enable()
@@ -132,7 +134,9 @@ class Peer:
         base, dtype = self.order.inputs.models[self.job.model_name], DTYPES[self.job.precision]
         if self.job.quantization == "nf4":
             four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
-            more["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=dtype, **four_bits)
+            more["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_compute_dtype=dtype, **four_bits
+            )
         source = next(self.folder.path.parent.glob(f"*-{maker}/model"), base)
         return auto_class.from_pretrained(source, dtype=dtype, device_map=self.order.card.device, **more)
 
