@@ -7,7 +7,9 @@ import statistics
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 
 from onecard.pipeline.checks import DataReport, SkippedRow, gather_facts
 from onecard.pipeline.data.chat import Chat
@@ -17,6 +19,7 @@ from onecard.pipeline.data.packing import fresh_tokens
 from onecard.pipeline.data.rendering import rendered
 from onecard.pipeline.data.rows import Prompt, Row
 from onecard.pipeline.data.splits import asked, held_out_count, hold_out, subset, unseen
+from onecard.pipeline.data.token_cache import cache_name, tokenize_once
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.lineage import Learnt, Lineage
 from onecard.pipeline.memory.facts import AdapterShape, Lengths, Shape
@@ -53,9 +56,10 @@ class Prepared(StageData):
     plan: Plan
 
 
-def prepare(order: Order, stage: Reading) -> Prepared:
+def prepare(order: Order, stage: Reading, job_folder: Path | None = None) -> Prepared:
+    """With a `job_folder`, tokens are kept there for the stage's later turns, and for `evaluate`."""
     shapes = read_shapes(order.inputs.with_weights(order.job))
-    data = read_data(order, stage, shapes)
+    data = read_data(order, stage, shapes, cache=job_folder and job_folder / "tokens")
     try_rules(order, data)
     facts = gather_facts(shapes, order.inputs, {order.index: data.report})
     planner = Planner(workload_of(order.job, order.index, facts), order.card)
@@ -63,13 +67,18 @@ def prepare(order: Order, stage: Reading) -> Prepared:
 
 
 def read_data(
-    order: Order, stage: Reading, shapes: Mapping[str, Shape | AdapterShape], most_rows: int | None = None
+    order: Order,
+    stage: Reading,
+    shapes: Mapping[str, Shape | AdapterShape],
+    most_rows: int | None = None,
+    cache: Path | None = None,
 ) -> StageData:
     job, inputs = order.job, order.inputs
     start = Lineage(job, inputs.bases).start(order.index)
     shape = shapes[start.base.name]
     assert isinstance(shape, Shape)
-    chat = Chat(load_tokenizer(inputs.tokenizer_folder(job, start.tokenizer)), job.template, job.added_tokens)
+    tokenizer_folder = inputs.tokenizer_folder(job, start.tokenizer)
+    chat = Chat(load_tokenizer(tokenizer_folder), job.template, job.added_tokens)
     new = find_new_tokens(chat, inputs.tokenizer_folder(job, start.base.name), shape.vocabulary)
     limit, added = max_length(stage, shape), 0
     if reply := new_tokens(stage):
@@ -83,7 +92,14 @@ def read_data(
         if only is not None:
             rows = (row for row in rows if isinstance(row, Prompt) and row.messages in only)
         rows = islice(subset(rows, max_rows, stage.seed) if max_rows else rows, most_rows)
-        examples = tokenize(rows, chat, limit, scored=isinstance(stage, Reward))
+        as_tokens = partial(tokenize, chat=chat, limit=limit, scored=isinstance(stage, Reward))
+        if cache and only is None:
+            picked = stage.kind, [(file.name, file.columns) for file in files], max_rows, stage.seed
+            sources = [*(file.path for file in files), *sorted(tokenizer_folder.glob("*.*"))]
+            name = cache_name(sources, [picked, limit, job.template, job.added_tokens])
+            examples = tokenize_once(list(rows), as_tokens, cache / name)
+        else:
+            examples = as_tokens(rows)
         if files and not examples.kept:
             origin = ", ".join(file.name for file in files)
             raise JobError(f"no row of {origin} can be used: {'; '.join(examples.losses())}.")
@@ -93,7 +109,7 @@ def read_data(
     if isinstance(stage, Training):
         parts = {"data": read_files(stage.data, stage.max_rows), "eval_data": read_files(stage.eval_data)}
     else:
-        earlier = _earlier_data(order, shapes, most_rows)
+        earlier = _earlier_data(order, shapes, most_rows, cache)
         names, only = (stage.data, None) if stage.data else _trainers_prompts(order, earlier)
         parts = {"data": read_files(names, stage.max_rows, only)}
         seen = not _drop_seen(parts["data"], earlier.values())
@@ -137,10 +153,10 @@ def try_rules(order: Order, data: StageData) -> None:
 
 
 def _earlier_data(
-    order: Order, shapes: Mapping[str, Shape | AdapterShape], most_rows: int | None
+    order: Order, shapes: Mapping[str, Shape | AdapterShape], most_rows: int | None, cache: Path | None
 ) -> dict[int, StageData]:
     return {
-        index: read_data(order.model_copy(update={"index": index}), stage, shapes, most_rows)
+        index: read_data(order.model_copy(update={"index": index}), stage, shapes, most_rows, cache)
         for index, stage in enumerate(order.job.stages[: order.index])
         if isinstance(stage, Training)
     }

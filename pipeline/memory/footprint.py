@@ -8,6 +8,7 @@ from onecard.pipeline.memory.facts import Shape, Storage
 from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.memory.workload import Judge, Workload
 from onecard.pipeline.protocol import Card
+from onecard.pipeline.spec import Reinforcing
 
 MIB, GIB = 2**20, 2**30
 CUDA_CONTEXT = 900 * MIB
@@ -141,7 +142,13 @@ class Footprint:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return self._gradient_bytes + self._moment_bytes
+        return self._gradient_bytes + self._moment_bytes + self._guarded_bytes
+
+    @property
+    def _guarded_bytes(self) -> int:
+        """The last good policy, which the guard against a collapse holds on the host."""
+        stage = self.work.stage
+        return 4 * self.work.role_parameters if isinstance(stage, Reinforcing) and stage.guards else 0
 
     @property
     def host_bytes(self) -> int:
@@ -157,7 +164,9 @@ class Footprint:
             + self._embedding_bytes * plan.embeddings_on_host
             + self._streamed_bytes
         )
-        return PROCESS[self.card.device] + examples + activations + int(1.05 * waiting) + self.checkpoint_bytes
+        # One copy is being written while a step that may have to be redone holds another.
+        copies = self.checkpoint_bytes * (1 + work.steps_twice) + self._guarded_bytes
+        return PROCESS[self.card.device] + examples + activations + int(1.05 * waiting) + copies
 
     def _beside_resident(self, **extra: int) -> Usage:
         return Usage(**{item: size + extra.get(item, 0) for item, size in vars(self._resident).items()}).with_context(

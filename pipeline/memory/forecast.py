@@ -19,6 +19,7 @@ SHARD_BYTES = 10**9
 MERGE_CONTEXT = {"cuda": 850 * MIB, "cpu": PROCESS["cpu"]}
 """A merge loads far fewer kernels than training does, and leaves no gaps."""
 DISK_SPEED = 5e8
+TOKEN_BYTES = 8
 START_SECONDS = 10
 
 
@@ -99,6 +100,7 @@ def _stage(job: Job, index: int, facts: Facts, card: Card, pace: Mapping[str, fl
     plan = fastest or planner.smallest()
     footprint = planner.footprint(plan)
     output = work.role_parameters * (work.shape.stored_bytes if work.full else 4) * bool(work.trained_roles)
+    tokens = int(work.lengths.examples * work.rows_per_example * work.lengths.mean_example)
     return StageForecast(
         name=job.stage_name(index),
         kind=stage.kind,
@@ -107,8 +109,8 @@ def _stage(job: Job, index: int, facts: Facts, card: Card, pace: Mapping[str, fl
         phases=footprint.phases,
         plan=plan,
         host_bytes=footprint.host_bytes if card.device == "cuda" else footprint.peak,
-        # Its output, the two checkpoints that are kept, and the one that is being written.
-        disk_bytes=output + 3 * footprint.checkpoint_bytes,
+        # Its output; two checkpoints and the one being written; their models and the best one's; and its tokens.
+        disk_bytes=5 * output + 3 * footprint.checkpoint_bytes + tokens * TOKEN_BYTES,
         steps=work.steps,
         seconds=_file_seconds(work.shape, 2) + work.steps * planner.seconds(plan) * pace.get(stage.kind, 1),
         measured_lengths=index in facts.lengths,

@@ -51,8 +51,7 @@ class Timing:
         learning = optimiser_steps * work.trained_roles * (self._learning() + moments)
         learning *= work.stage.ppo_epochs if isinstance(work.stage, Reinforcing) else 1
         # Each reward model, the reference, a critic of its own, and a policy that steps twice on one rollout.
-        again = isinstance(work.stage, Reinforcing) and optimiser_steps * work.stage.ppo_epochs > 1
-        readers = len(work.judges) + work.has_reference + (work.trained_roles == 2) + again
+        readers = len(work.judges) + work.has_reference + (work.trained_roles == 2) + work.steps_twice
         reading = readers * self._passes(work.batch_size, self.plan.tokens_per_pass)
         policies = 1 if work.trained_roles else 2  # `evaluate` samples the one before, and the one after.
         return policies * ((self._rollout() + self._visit() if work.episodes else 0) + reading) + learning

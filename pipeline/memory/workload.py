@@ -107,6 +107,12 @@ class Workload:
         return min(self.batch_size, minibatch or self.batch_size)
 
     @property
+    def steps_twice(self) -> bool:
+        """Whether the optimiser steps more than once on a rollout."""
+        several = self.examples_per_optimiser_step < self.batch_size
+        return isinstance(self.stage, Reinforcing) and (several or self.stage.ppo_epochs > 1)
+
+    @property
     def trained_roles(self) -> int:
         return 2 if isinstance(self.stage, Ppo) and self.stage.critic == "adapter" else int(bool(self.optimizer))
 
