@@ -1,5 +1,6 @@
 """Models of a real shape with random weights: speed and memory do not depend on what the weights are."""
 
+import math
 import random
 import string
 from concurrent.futures import ProcessPoolExecutor
@@ -18,6 +19,7 @@ from transformers import (
 from transformers.utils import logging
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<pad>"]
+TERSE_TOKENS = 32
 
 
 def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
@@ -34,6 +36,8 @@ def _shape(family: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads
 
 SHAPES = {
     "tiny": _shape("qwen2", 64, 128, 2, 4, 4, 2000),
+    "small": _shape("llama", 384, 1024, 8, 6, 6, 4096),
+    "small-terse": _shape("llama", 384, 1024, 8, 6, 6, 4096),
     "vicuna-7b": _shape("llama", 4096, 11008, 32, 32, 32, 32000),
     "llama-1b": _shape("llama", 2048, 5632, 22, 32, 4, 32000),
     "qwen2.5-1.5b": _shape("qwen2", 1536, 8960, 28, 12, 2, 151936) | {"tie_word_embeddings": True},
@@ -69,9 +73,21 @@ def build(shape: str, folder: Path, classifier: bool = False) -> None:
     logging.disable_progress_bar()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         auto_class = AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
-        auto_class.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
+        model = auto_class.from_config(config, dtype=torch.bfloat16)
+        if shape.endswith("terse"):
+            _end_early(model)
+        model.save_pretrained(folder, max_shard_size="2GB")
     torch.cuda.empty_cache()
     _save_tokenizer(folder)
+
+
+@torch.no_grad()
+def _end_early(model) -> None:
+    """Any token is the last with about one chance in TERSE_TOKENS, so replies have very uneven lengths."""
+    model.get_input_embeddings().weight[:, 0] = 5  # Every state then points much the same way.
+    usual = model.base_model(torch.randint(4, 260, (1, 64)))[0][0].mean(0)
+    model.lm_head.weight[:, 0] = 0
+    model.lm_head.weight[2] = usual / usual.square().sum() * math.log(model.config.vocab_size / TERSE_TOKENS)
 
 
 def describe(shape: str, folder: Path, classifier: bool = False) -> None:

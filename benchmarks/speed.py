@@ -1,83 +1,82 @@
-"""The 7B workloads, through onecard's own stages, on random weights: `python -m benchmarks.seven_b ppo-7b`."""
+"""Workloads through onecard and then through TRL, on random weights: `python -m benchmarks.speed ppo-7b`."""
 
 import argparse
-import random
 import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import GIB, Measured, measure, orders, this_card
-from benchmarks.random_models import SHAPES, build_apart, words
+from benchmarks.harness import GIB, Measured, StageFailed, measure, orders, this_card
+from benchmarks.peer.launching import measure_peer, peer_name
+from benchmarks.random_models import SHAPES, build_apart
+from benchmarks.workloads import Workload, workloads
+from onecard.pipeline.protocol import Card, StageFolder
 
 WARM_UP_STEPS = 2
 
 
-def workloads(classifier: Path, steps: int) -> dict[str, tuple[str, list[dict]]]:
-    """Each one's unit and its stages, of which the last is measured. Lengths include the end token."""
-    rng = random.Random(0)
-    pairs = [
-        {"prompt": words(rng, 256), "chosen": words(rng, 127), "rejected": words(rng, 127)} for _ in range(32 * steps)
-    ]
-    reward = {"kind": "reward", "data": pairs, "steps": steps, "batch_size": 16}
-    quick_reward = reward | {"data": pairs[:4], "steps": 1}
-    prompts = [{"prompt": words(rng, 128)} for _ in range(64 * steps)]
-    ppo = {"kind": "ppo", "data": prompts, "steps": steps, "batch_size": 64, "max_new_tokens": 128}
-
-    def sft(lengths: list[int]) -> list[dict]:
-        rows = [{"prompt": words(rng, 1), "completion": words(rng, length - 2)} for length in lengths]
-        return [{"kind": "sft", "data": rows, "batch_size": 16}]
-
-    ragged = [min(512, max(16, int(150 * rng.lognormvariate(0, 0.7)))) for _ in range(64 * steps)]
-    return {
-        "ppo-7b": ("episodes", [quick_reward, ppo]),
-        "ppo-7b-fp16": ("episodes", [quick_reward, ppo]),
-        "ppo-7b-critic": ("episodes", [quick_reward, ppo | {"critic": "adapter"}]),
-        "ppo-7b-visitor": ("episodes", [ppo | {"reward": {"model": str(classifier)}}]),
-        "sft-ragged": ("tokens", sft(ragged)),
-        "sft-full": ("tokens", sft([512] * 16 * steps)),
-        "reward-7b": ("pairs", [reward]),
-    }
+def steady(run: Measured, metric: str) -> float:
+    return statistics.fmean(step[metric] for step in run.steps[WARM_UP_STEPS:])
 
 
-def report(name: str, unit: str, batch_size: int, run: Measured) -> None:
-    line = f"{name}: {run.device_bytes / GIB:.2f} GiB on the device, {run.host_bytes / GIB:.1f} GiB on the host"
-    if steady := run.steps[WARM_UP_STEPS:]:
-        mean = {metric: statistics.mean(step[metric] for step in steady) for metric in steady[0].keys() & steady[-1]}
-        rate = (mean["tokens"] if unit == "tokens" else batch_size) / mean["seconds"]
-        phases = ", ".join(f"{key[:-8]} {mean[key]:.2f} s" for key in sorted(mean) if key.endswith("_seconds"))
-        line += (
-            f", {rate:,.2f} {unit}/s, first step done at {run.start_up_seconds:.0f} s, "
-            f"{mean['computed_tokens'] / mean['tokens']:.2f} forward passes a token" + f" ({phases})" * bool(phases)
-        )
-    print(line + f", out of memory {run.redone} times" * bool(run.redone), flush=True)
+def report(side: str, run: Measured, work_a_step: float, unit: str) -> float:
+    rate = work_a_step / steady(run, "seconds")
+    memory = f"{run.device_bytes / GIB:.2f} GiB on the device, " * bool(run.device_bytes)
+    memory += f"{run.host_bytes / GIB:.1f} GiB on the host" + f", out of memory {run.redone} times" * bool(run.redone)
+    print(f"  {side}: {rate:,.2f} {unit}/s, {memory}, first step done at {run.start_up_seconds:.0f} s", flush=True)
+    return rate
+
+
+def report_passes(run: Measured) -> None:
+    phases = (f"{name[:-8]} {steady(run, name):.2f} s" for name in run.steps[-1] if name.endswith("_seconds"))
+    print(
+        f"    {steady(run, 'computed_tokens') / steady(run, 'tokens'):.2f} forward passes a token;", ", ".join(phases)
+    )
+
+
+def compare(workload: Workload, model: Path, folder: Path, card: Card, *, with_peer: bool) -> None:
+    def stages(side: str, changes: dict) -> list[StageFolder]:
+        *earlier, last = workload.stages
+        job = {"model": str(model), "template": "none", "stages": [*earlier, last | changes]}
+        return orders(job | workload.settings, folder / side, card)[0]
+
+    *_, ours = map(measure, stages("onecard", {}))
+    batch_size = workload.stages[-1]["batch_size"]
+    each = steady(ours, "tokens") / batch_size if workload.unit == "tokens" else 1
+    rate = report("onecard", ours, each * batch_size, workload.unit)
+    report_passes(ours)
+    if not with_peer:
+        return
+    last = stages("trl", workload.peer_stage)[-1]  # For speed, an untrained reward model will do.
+    job = last.read_order().job
+    try:
+        peer_rate = report(peer_name(job), measure_peer(last), each * job.stages[-1].batch_size, workload.unit)
+        print(f"  ratio: {rate / peer_rate:.2f}")
+    except StageFailed as failure:
+        if not failure.out_of_memory:
+            raise
+        print(f"  {peer_name(job)}: out of memory")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=list(workloads(Path(), 1)))
-    parser.add_argument("--shape", choices=list(SHAPES), default="vicuna-7b", help="'tiny' rehearses on a CPU")
-    parser.add_argument("--memory", type=float, default=11, help="GiB, the CUDA context included")
+    parser.add_argument("--shape", choices=list(SHAPES), help="in place of the workload's; 'tiny' rehearses on a CPU")
+    parser.add_argument("--memory", type=float, default=11, help="GiB, with onecard's CUDA context and without TRL's")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--weights", type=Path, help="a folder that keeps the random weights between runs")
     arguments = parser.parse_args()
 
     card = this_card(arguments.memory)
-    print(f"{arguments.shape} on {card.name}, within {arguments.memory} GiB")
     with tempfile.TemporaryDirectory() as scratch:
-        model = (arguments.weights or Path(scratch)).resolve() / arguments.shape
-        classifier = model.with_name(f"{model.name}-classifier")
-        visits = "ppo-7b-visitor" in arguments.workloads
-        build_apart([(arguments.shape, model, False), *[(arguments.shape, classifier, True)] * visits])
         for name in arguments.workloads:
-            unit, stages = workloads(classifier, arguments.steps)[name]
-            precision = "fp16" if name.endswith("fp16") else "auto"  # The path of a card older than Ampere.
-            job = {"model": str(model), "template": "none", "quantization": "nf4", "precision": precision}
-            folders, _ = orders(job | {"stages": stages}, Path(scratch) / name, card)
-            # The PPO workloads need some reward adapter, and one will do for all.
-            if len(folders) > 1 and (trained := next(Path(scratch).glob("ppo-*/1-reward/adapter"), None)):
-                (folders.pop(0).path / "adapter").symlink_to(trained)
-            runs = list(map(measure, folders))
-            report(name, unit, stages[-1].get("batch_size", 0), runs[-1])
+            shape = arguments.shape or workloads(Path(), 1)[name].shape
+            model = (arguments.weights or Path(scratch)).resolve() / shape
+            classifier = model.with_name(f"{shape}-classifier")
+            build_apart([(shape, model, False), *[(shape, classifier, True)] * name.endswith("visitor")])
+            print(f"{name}: {shape} on {card.name}, within {arguments.memory} GiB")
+            workload = workloads(classifier, arguments.steps)[name]
+            compare(workload, model, Path(scratch) / name, card, with_peer=not arguments.alone)
 
 
 if __name__ == "__main__":

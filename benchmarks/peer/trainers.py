@@ -24,6 +24,10 @@ from onecard.pipeline.memory.device import DTYPES
 from onecard.pipeline.protocol import Result, StageFolder, Stepped
 
 
+def _any_rule(completions: list[str], **_: object) -> list[float]:
+    return [len(completion) for completion in completions]
+
+
 class Peer:
     def __init__(self, folder: StageFolder, rows_a_pass: int) -> None:
         self.folder, self.order, self.rows_a_pass = folder, folder.read_order(), rows_a_pass
@@ -40,7 +44,7 @@ class Peer:
 
     def reward(self):
         held_out = Dataset.from_list(self.data["held_out"]) if self.data["held_out"] else None
-        settings = trl.RewardConfig(**self.settings())
+        settings = trl.RewardConfig(**self.settings(), max_length=self.stage.max_length)
         return trl.RewardTrainer(self.scorer(), settings, eval_dataset=held_out, **self.inputs("SEQ_CLS"))
 
     def dpo(self):
@@ -51,8 +55,7 @@ class Peer:
         stage = self.stage
         sampling = {"num_generations": stage.group_size, "max_completion_length": stage.max_new_tokens}
         settings = trl.GRPOConfig(**self.settings(), **sampling, beta=stage.beta)
-        scoring = {"reward_funcs": self.scorer().eval(), "reward_processing_classes": self.tokenizer}
-        return trl.GRPOTrainer(self.policy(), args=settings, **scoring, **self.inputs("CAUSAL_LM"))
+        return trl.GRPOTrainer(self.policy(), _any_rule, settings, **self.inputs("CAUSAL_LM"))
 
     def ppo(self):
         from trl.experimental.ppo import PPOConfig, PPOTrainer
