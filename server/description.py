@@ -1,8 +1,9 @@
 """Completes the OpenAPI document with what FastAPI cannot see: the gate, the problems, and bodies that we parse."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
+from onecard.pipeline.spec import Reading, Stage
 from onecard.server.gate import OPEN_PATHS
 from onecard.server.problems import MEDIA_TYPE, Problem
 
@@ -25,3 +26,6 @@ def complete(document: dict[str, Any]) -> None:
             for body in operation.get("requestBody", {}).get("content", {}).values():
                 body["schema"] = json.loads(json.dumps(body["schema"]).replace("#/$defs/", SCHEMAS + GIVEN))
                 schemas |= {GIVEN + name: part for name, part in body["schema"].pop("$defs", {}).items()}
+    for stage in get_args(get_args(Stage)[0]):
+        if issubclass(stage, Reading):
+            schemas[GIVEN + stage.__name__]["x-data-kind"] = stage.data_kind  # A form offers only such datasets.

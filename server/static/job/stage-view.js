@@ -1,0 +1,35 @@
+// One stage of a job: its charts, its replies and its memory.
+
+import { get, jobPath } from "../api.js";
+import { patch, tags } from "../dom.js";
+import { ChartBoard } from "../parts/chart-board.js";
+import { stageTitle } from "../wording.js";
+import { memoryReport } from "./memory.js";
+import { RepliesPanel } from "./replies.js";
+
+const { div, section } = tags;
+
+export class StageView {
+  #replies = new RepliesPanel();
+  #memory = section({ class: "panel" });
+  #planned = { when: null, plan: null };
+
+  constructor(stage, signal) {
+    this.board = new ChartBoard(stageTitle(stage.kind), signal);
+    this.board.element.hidden = ["evaluate", "merge", "apply_delta"].includes(stage.kind);
+    this.element = div({ class: "stack" }, this.board.element, this.#replies.element, this.#memory);
+  }
+
+  async update(job, stage) {
+    const run = { job, stage };
+    await Promise.all([this.board.update([run]), this.#replies.update(job, stage), this.#fetchPlan(job, stage)]);
+    patch(this.#memory, memoryReport(this.#planned.plan, stage.metrics, this.board.curvesOf(run).of));
+  }
+
+  /** A stage is planned anew each time that it gets the card. */
+  async #fetchPlan(job, stage) {
+    const when = `${stage.status} ${stage.step > 0} ${stage.crashes}`;
+    if (when !== this.#planned.when)
+      this.#planned = { when, plan: await get(jobPath(job.id, "/plan"), { stage: stage.name }) };
+  }
+}
