@@ -32,7 +32,7 @@ def lend(store: Store, stage: StageFolder, folder: Path, kept: Kept) -> Path | N
         lent.touch()
         mentions = type_coerce(JobRow.inputs, String).contains(stage.path.parent.name)
         borrowers = list(session.scalars(select(JobRow).where(mentions)))
-        for other in stage.lent.read():
+        for other in stage.lent.read().keys() - {lent}:
             if other.stat().st_mtime < time.time() - GRACE_SECONDS and not any(_holds(job, other) for job in borrowers):
                 stage.lent.discard(other)
     return lent
