@@ -26,7 +26,7 @@ class Pinned(Record):
 class Inputs(Record):
     datasets: dict[str, DataFile]
     models: dict[str, str]
-    """An absolute folder for each of `Job.model_names()`, `Job.earlier_names()` and the values of `bases`."""
+    """An absolute folder for each of `Job.model_names()`, `Job.earlier()` and the values of `bases`."""
     bases: dict[str, str] = {}
     """For each model that is a PEFT adapter, its base's name. Bases in one folder have one name."""
     hub: dict[str, Pinned] = {}
@@ -36,7 +36,7 @@ class Inputs(Record):
 
     def with_weights(self, job: Job) -> dict[str, Path]:
         """The models, without a folder that is named only for its tokenizer."""
-        needed = job.model_names(tokenizer=False) | job.earlier_names().keys() | set(self.bases.values())
+        needed = job.model_names(tokenizer=False) | job.earlier().keys() | set(self.bases.values())
         return {name: Path(folder) for name, folder in self.models.items() if name in needed}
 
     def tokenizer_folder(self, job: Job, name: str) -> Path:

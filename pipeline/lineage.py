@@ -143,7 +143,7 @@ class Lineage:
             return self.start(trainer)
         if after.adapter:
             return replace(after, adapter=None)
-        if after.base.name not in self.job.earlier_names():
+        if after.base.name not in self.job.earlier():
             raise JobError("There is no policy to evaluate. Put a stage that trains one before it.")
         return replace(self._named(self.job.model_name), tokenizer=after.tokenizer)
 

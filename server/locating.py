@@ -119,11 +119,11 @@ class _Search:
         return name
 
     def _require_same_model(self, name: str, earlier: Earlier) -> None:
-        job_id, part = self.job.earlier_names()[name]
+        wanted, part = self.job.earlier()[name]
         if part == "policy" and not earlier.model.place.same_as(self.found[self.job.model_name]):
             pinned = earlier.model.place.pinned
             model = f"{pinned.repo}@{pinned.commit}" if pinned else earlier.model.name
             raise JobError(
-                f"The policy of {job_id} began as {model}, and this job's model is {self.job.model_name}. "
+                f"The policy of {wanted.job} began as {model}, and this job's model is {self.job.model_name}. "
                 f"Give 'model: {model}'."
             )

@@ -32,7 +32,7 @@ class MergeStage:
         self.context, self.scoring = context, stage.export == "reward"
         self.learnt: Learnt = sources.lineage.start(context.order.index)
         self.base, self.source = sources.folder(self.learnt.base), sources.folder(self.learnt.newest)
-        made_here = self.learnt.newest.stage is not None or self.learnt.newest.name in job.earlier_names()
+        made_here = self.learnt.newest.stage is not None or self.learnt.newest.name in job.earlier()
         self.probe = self.source.parent / PROBE
         self.trained = made_here and (self.probe.exists() or Kept.read(self.source.parent) is not None)
         # What onecard has trained keeps the tokenizer and the template that it was trained with.

@@ -30,7 +30,7 @@ class Sources:
         """And its revision. Never the place where this server happens to keep it."""
         if source.stage is not None:
             return output_path(self.lineage.job, source.stage), None
-        if source.name in self.lineage.job.earlier_names():
+        if source.name in self.lineage.job.earlier():
             folder = self.folder(source)  # JOB/STAGE/model, or JOB/STAGE/lent/STEP/model
             return "/".join(folder.parts[-5 if Kept.read(folder.parent) else -3 :]), None
         pinned = self.context.order.inputs.hub.get(source.name)

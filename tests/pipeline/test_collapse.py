@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -12,12 +13,13 @@ from safetensors.torch import load_file
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.spec import Grpo, Ppo
 from onecard.pipeline.stages.kinds import run
+from onecard.pipeline.stages.ppo import PpoStage
 from onecard.pipeline.stages.reinforcing import ReinforcingStage
 from onecard.pipeline.stages.rewards import Rewards
 from onecard.pipeline.stopping import Stopped
 from onecard.pipeline.train.collapse import Reply, loops
 from onecard.pipeline.train.guard import Guard
-from tests.tiny import tiny_tokenizer
+from tests.tiny import EOS, tiny_tokenizer
 from tests.workbench import MERGE, grpo, ppo
 
 PPO, GRPO = Ppo(data="d"), Grpo(data="d")
@@ -173,11 +175,11 @@ def test_a_real_collapse_stops_the_run_at_its_last_good_step_and_resuming_ends_t
 
 
 def test_without_guards_it_goes_on_and_a_collapse_at_the_very_end_is_a_warning(job, silence_pays, monkeypatch):
-    def roll_out(stage, examples, step, sample=ReinforcingStage.roll_out):
+    def roll_out(stage, examples, step, sample=PpoStage.roll_out):
         episodes = sample(stage, examples, step)
-        return [type(each)(each.source, each.prompt, np.int32([1])) for each in episodes] if step > 1 else episodes
+        return [replace(each, reply=np.int32([EOS])) for each in episodes] if step > 1 else episodes
 
-    monkeypatch.setattr(ReinforcingStage, "roll_out", roll_out)
+    monkeypatch.setattr(PpoStage, "roll_out", roll_out)
     small = silence_pays | {"max_new_tokens": 1, "learning_rate": 1e-4}
     unguarded, short, hopeless = (job(ppo(**small, steps=n, guards=on)) for n, on in ((7, False), (3, True), (7, True)))
     assert unguarded.run()[0].metrics["empty"] == short.run()[0].metrics["empty"] == 1

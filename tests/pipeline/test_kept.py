@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from onecard.pipeline.protocol import GaveWay, StageFolder
 from onecard.pipeline.stages import model_card
 from onecard.pipeline.stages.kinds import run
+from onecard.pipeline.stages.rewards import Rewards
 from onecard.pipeline.stages.sft import SftStage
 from onecard.pipeline.stopping import Stopped
 from onecard.pipeline.train.checkpoints import Checkpoint, load_checkpoint
@@ -42,7 +43,7 @@ NEWEST = {"job": "earlier", "checkpoint": "newest"}
 
 
 def test_the_best_step_outlasts_pruning_a_resume_and_success(job, monkeypatch):
-    losses = iter([3, 1, 2, 4, 5, 6, 7, 1])
+    losses = iter([3, 1, 2, 4, 5, 6, 7, 8])
     monkeypatch.setattr(SftStage, "evaluate", lambda _: {"loss": next(losses)})
     bench, shorter = job(sft(steps=7, eval_every=1, checkpoint_every=1, **STEADY)), job(sft(steps=2, **STEADY))
     folder = stop_after(bench, 5)
@@ -58,17 +59,11 @@ def test_the_best_step_outlasts_pruning_a_resume_and_success(job, monkeypatch):
 
 def test_with_nothing_held_out_ppo_goes_by_its_recent_reward(job, monkeypatch):
     monkeypatch.setattr("onecard.pipeline.stages.reinforcing.RECENT_EPISODES", 16)
-    monkeypatch.setattr("onecard.pipeline.stages.rewards.Rewards.each", lambda _, episodes, at: scored(episodes, at))
-    monkeypatch.setattr("onecard.pipeline.stages.rewards.Rewards.attach", lambda *_: None)
-    monkeypatch.setattr("onecard.pipeline.preparation.try_rules", lambda *_: None)
-    rewards = iter([0, 2, 9, 3, 0, 0, 0])
-
-    def scored(episodes, _):
-        return torch.full((1, len(episodes)), float(next(rewards)))
-
-    bench = job(ppo(reward={"function": "length"}, steps=6, max_new_tokens=1, missing_eos_penalty=0))
-    assert bench.run()[0].metrics["best_step"] == 4
-    assert bench.series(0, "recent_reward") == [0, 1, 5, 4, 2, 1]
+    rewards = iter([0.0, 2.0, 9.0, 3.0, 0.0, 0.0])
+    monkeypatch.setattr(Rewards, "each", lambda _, episodes, __: torch.full((1, len(episodes)), next(rewards)))
+    bench = job(reward(steps=1), ppo(steps=6, max_new_tokens=1, missing_eos_penalty=0))
+    assert bench.run()[1].metrics["best_step"] == 4
+    assert bench.series(1, "recent_reward") == [0, 1, 5, 4, 2, 1]
 
 
 @pytest.mark.parametrize("finetune", ["lora", "full"])
