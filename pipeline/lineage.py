@@ -20,6 +20,7 @@ from onecard.pipeline.spec import (
     Reinforcing,
     Reward,
     Rule,
+    Stage,
     StageReward,
     Training,
 )
@@ -100,8 +101,7 @@ class Lineage:
 
     def maker(self, part: Part, before: int) -> int | None:
         """The last stage that made one."""
-        kinds = ("reward",) if part == "reward" else ("apply_delta", "sft", "ppo", "dpo", "grpo")
-        return next((index for index in reversed(range(before)) if self.job.stages[index].kind in kinds), None)
+        return next((index for index in reversed(range(before)) if part_made(self.job.stages[index]) == part), None)
 
     def trained_by(self, index: int) -> int | None:
         """The stage of this job whose work an `evaluate` stage judges."""
@@ -156,6 +156,12 @@ class Lineage:
         if name in self.bases:
             return Learnt(base=Source(self.bases[name]), adapter=Source(name), tokenizer=name)
         return Learnt(base=Source(name), tokenizer=name)
+
+
+def part_made(stage: Stage) -> Part | None:
+    if isinstance(stage, Training):
+        return "policy" if isinstance(stage, OnPolicy) else "reward"
+    return "policy" if isinstance(stage, ApplyDelta) else None
 
 
 def output_name(job: Job, index: int) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.lineage import Lineage, Source, output_name
+from onecard.pipeline.lineage import Lineage, Source, output_name, part_made
 from onecard.pipeline.spec import EarlierJob, Part
 from onecard.server.locating import Earlier, Named
 from onecard.server.models import Place
@@ -37,8 +37,7 @@ def find_earlier(store: Store, caller: UserRow, wanted: EarlierJob, part: Part) 
 
 
 def _maker(job: JobRow, wanted: EarlierJob, part: Part) -> StageRow:
-    lineage = Lineage(job.spec, job.inputs.bases)
-    makers = [stage for stage in job.stages if lineage.maker(part, stage.index + 1) == stage.index]
+    makers = [stage for stage in job.stages if part_made(job.spec.stages[stage.index]) == part]
     if not makers:
         raise JobError(f"{job.id} has no stage that makes a {PARTS[part]}. Name a job that has.")
     if wanted.stage and not (makers := [stage for stage in makers if stage.index + 1 == wanted.stage]):

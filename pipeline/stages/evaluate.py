@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from onecard.pipeline.data.examples import Example
@@ -25,7 +24,7 @@ from onecard.pipeline.rules.running import Progress
 from onecard.pipeline.spec import Evaluate, Reinforcing
 from onecard.pipeline.stages.comparison import Comparison, Side
 from onecard.pipeline.stages.context import Context
-from onecard.pipeline.stages.rewards import Episode, Rewards
+from onecard.pipeline.stages.rewards import Rewards
 from onecard.pipeline.stages.rollouts import Rollouts, episodes_of
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import load_start
@@ -78,14 +77,12 @@ class Evaluation:
         with self.device.phase("estimate"):
             log_ratios = torch.zeros(len(episodes))
             if policy is not self.before:
-                log_ratios = self._logprobs(policy, episodes) - self._logprobs(self.before, episodes)
+                rows, temperature = [episode.actions for episode in episodes], self.rollouts.sampling.temperature
+                sampled = torch.stack([episode.logprobs.sum() for episode in episodes])
+                log_ratios = sampled - self.backbone.reply_logprobs(self.before, rows, temperature)
         training = self.rewards.total(scores, slice(count)) if count else None
         judged = self.rewards.total(scores, slice(count, None)) if self.stage.reward else None
         return Side(episodes=episodes, training=training, judged=judged, log_ratios=log_ratios)
-
-    def _logprobs(self, role: Role, episodes: list[Episode]) -> Tensor:
-        rows = [episode.actions for episode in episodes]
-        return self.backbone.reply_logprobs(role, rows, self.rollouts.sampling.temperature)
 
 
 def _trained_policy(sources: Sources, model: PreTrainedModel) -> Role:
@@ -129,7 +126,7 @@ class Comparing(stepping.Stepping):
 
 
 def evaluate(context: Context, stage: Evaluate) -> Result:
-    prepared, folder = prepare(context.order, stage), context.folder
+    prepared, folder = prepare(context.order, stage, context.folder.path.parent), context.folder
     fitting = Fitting(prepared.planner, prepared.plan, context.device, folder)
 
     def make(draft: Path) -> Metrics:

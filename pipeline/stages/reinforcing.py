@@ -49,7 +49,7 @@ class ReinforcingStage(TrainingStage):
         )
         self.rollouts = Rollouts(self.backbone, sampling, stage.seed)
         self.minibatch_size = stage.minibatch_size or stage.batch_size
-        self.steps_twice = stage.ppo_epochs > 1 or self.minibatch_size < stage.batch_size
+        self.steps_twice = prepared.planner.work.steps_twice
         self.guard = Guard(stage, self.policy.tensors()) if stage.guards else None
         if prepared.held_out and stage.eval_every:
             self.measure = "eval_reward"
