@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from pyarrow import ArrowException, unify_schemas
-from pyarrow.parquet import ParquetFile, ParquetWriter, read_schema
+from pyarrow.parquet import ParquetWriter, read_schema
 
 from onecard.pipeline.data.files import records
+from onecard.pipeline.data.files.parquet import read_batches
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.hub.messages import Joined, JoinFiles
 
@@ -35,15 +36,10 @@ def join_files(request: JoinFiles) -> Joined:
 
 
 def _join_parquet(paths: list[Path], target: Path) -> None:
-    schema, size = unify_schemas(list(map(read_schema, paths)), promote_options="permissive"), 0
+    schema = unify_schemas(list(map(read_schema, paths)), promote_options="permissive")
     with ParquetWriter(target, schema) as writer:
-        for file in (ParquetFile(path, buffer_size=2**20, pre_buffer=False) for path in paths):
-            groups = [file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)]
-            records.check_size(size + sum(groups))
-            rows = min(BATCH_ROWS, records.MAX_FILE_BYTES // max([1, *groups]))  # Each may be as large as its group.
-            for batch in file.iter_batches(rows, use_threads=False):
-                records.check_size(size := size + batch.nbytes)
-                writer.write_batch(batch.cast(schema))
+        for batch in read_batches(paths, BATCH_ROWS):
+            writer.write_batch(batch.cast(schema))
 
 
 def _unpacked(paths: list[Path], packing: str) -> Iterator[bytes]:
