@@ -10,7 +10,7 @@ from onecard.pipeline.data.cells import folded, quoted, shorten
 from onecard.pipeline.data.columns import Fields, Names, Unusable
 from onecard.pipeline.data.files import read_records
 from onecard.pipeline.data.files.records import Record
-from onecard.pipeline.data.formats import CONVERTERS, flatten
+from onecard.pipeline.data.formats import CONVERTERS, Parts, flatten
 from onecard.pipeline.data.rows import Pair, Prompt, Row, Text
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.inputs import DataFile
@@ -103,15 +103,15 @@ class _Reading:
 
     def __iter__(self) -> Iterator[tuple[Record | SkippedRow, _Outcome]]:
         for record in read_records(self.file, self.names):
-            fields = self._fields(record) if isinstance(record, Record) else record
+            parts = self._parts(record) if isinstance(record, Record) else record
             for kind, tally in self.tallies.items():
-                outcome = _convert(fields, kind) if isinstance(fields, Fields) else fields
+                outcome = _convert(parts, kind) if isinstance(parts, Parts) else parts
                 tally.add(record, outcome)
                 yield record, outcome
         self._check_mapping()
         self._check_rows()
 
-    def _fields(self, record: Record) -> Fields | Unusable:
+    def _parts(self, record: Record) -> Parts | Unusable:
         cells = folded(record.cells)
         self.columns |= dict.fromkeys(cells)
         try:
@@ -119,7 +119,7 @@ class _Reading:
         except Unusable as reason:
             return reason
         self.unused |= dict.fromkeys(fields.unused)
-        return fields
+        return Parts(fields)
 
     def _check_mapping(self) -> None:
         # JSON rows may leave out their empty cells, so only the whole file shows that a name is misspelt.
@@ -137,9 +137,9 @@ class _Reading:
         raise JobError(f"It has no usable {_ROW_NAMES[kind]}. {complaint}")
 
 
-def _convert(fields: Fields, kind: DataKind) -> Row | Unusable:
+def _convert(parts: Parts, kind: DataKind) -> Row | Unusable:
     try:
-        return CONVERTERS[kind](fields)
+        return CONVERTERS[kind](parts)
     except Unusable as reason:
         return reason.with_traceback(None)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 from itertools import takewhile
 from operator import eq
 
@@ -26,16 +27,39 @@ _PROSE = re.compile(r"[^\W\d]\W? [^\W\d]|[^\x00-\x7f]{4}")
 _IMPLIED_PROMPT = re.compile(r"(?s).*\n|.*(?:[.?!:](?= )|[\u3002\uff1f\uff01\uff1a])|(?:\S+ +){2}.*\S(?= )")
 
 
-def to_prompt(fields: Fields) -> Prompt:
-    messages = _prompt(fields, _opening(fields))
-    return Prompt(messages, conversational=bool(_listed(fields)) or _chosen_lists_the_prompt(fields))
+class Parts:
+    """What the kinds of row have in common. An upload tries each record as every kind, and works these out once."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+
+    @cached_property
+    def listed(self) -> str | None:
+        return _listed(self.fields)
+
+    @cached_property
+    def opening(self) -> Messages:
+        return _opening(self.fields, self.listed)
+
+    @cached_property
+    def chosen(self) -> Messages:
+        return _side(self.fields, "chosen", _without_reply(self.opening))
+
+    @cached_property
+    def prompt(self) -> Messages:
+        # The chosen side may hold the prompt, or more of it than the other columns do.
+        return _checked_prompt(self.fields, _without_reply(self.chosen if "chosen" in self.fields else self.opening))
 
 
-def to_conversation(fields: Fields) -> Conversation | Text:
+def to_prompt(parts: Parts) -> Prompt:
+    return Prompt(parts.prompt, conversational=bool(parts.listed) or _chosen_lists_the_prompt(parts.fields))
+
+
+def to_conversation(parts: Parts) -> Conversation | Text:
+    fields = parts.fields
     if "text" in fields:
-        return Text(_checked_text(fields.text("text"), "The text"))
-    messages = _opening(fields)
-    prompt = _prompt(fields, messages)
+        return Text(_checked_text(fields.text("text")))
+    messages, prompt = parts.opening, parts.prompt
     _refuse_unasked_options(fields)
     if messages and messages[-1].role == "assistant":
         if "response" in fields and fields.value("response") != messages[-1].content:
@@ -43,18 +67,18 @@ def to_conversation(fields: Fields) -> Conversation | Text:
     elif "response" in fields:
         messages = _side(fields, "response", prompt)
     elif "chosen" in fields:
-        messages = _side(fields, "chosen", _without_reply(messages))
+        messages = parts.chosen
     else:
         raise Unusable("The messages end with no reply.") if "messages" in fields else fields.missing("response")
     return Conversation(_checked(messages))
 
 
-def to_pair(fields: Fields) -> Pair:
+def to_pair(parts: Parts) -> Pair:
+    fields = parts.fields
     if "chosen" not in fields:
         raise fields.missing("chosen")
     _refuse_unasked_options(fields)
-    opening = _without_reply(_opening(fields))
-    chosen, rejected = (_checked(_side(fields, side, opening)) for side in ("chosen", "rejected"))
+    chosen, rejected = _checked(parts.chosen), _checked(_side(fields, "rejected", _without_reply(parts.opening)))
     if "chosen" not in fields.mapping and "completion_a" in fields.cells and _VERDICT_COLUMNS & fields.cells.keys():
         advice = fields.advice({"chosen": "completion_a"})
         raise JobError(f"Another column seems to say which reply won. Put every winner in 'completion_a'. {advice}")
@@ -71,7 +95,7 @@ def to_pair(fields: Fields) -> Pair:
     return Pair(prompt, chosen[-1].content, rejected[-1].content)
 
 
-CONVERTERS: dict[DataKind, Callable[[Fields], Row]] = {
+CONVERTERS: dict[DataKind, Callable[[Parts], Row]] = {
     "sft": to_conversation,
     "preference": to_pair,
     "prompts": to_prompt,
@@ -94,13 +118,6 @@ def flatten(cells: Cells) -> Cells:
     raise Unusable("A comparison needs a post or article in 'info', two 'summaries', and a 'choice' of 0 or 1.")
 
 
-def _prompt(fields: Fields, opening: Messages) -> Messages:
-    messages = _without_reply(opening)
-    if "chosen" in fields:  # It may hold the prompt, or more of it than the other columns do.
-        messages = _without_reply(_side(fields, "chosen", messages))
-    return _checked_prompt(fields, messages)
-
-
 def _listed(fields: Fields) -> str | None:
     """The field that holds the opening as messages, if one does."""
     if "messages" in fields:
@@ -112,12 +129,11 @@ def _chosen_lists_the_prompt(fields: Fields) -> bool:
     return isinstance(value := fields.value("chosen"), list) and _has_user(read_messages(value))
 
 
-def _opening(fields: Fields) -> Messages:
+def _opening(fields: Fields, listed: str | None) -> Messages:
     """The system turn, the history, and then the row's messages or the one request that its text columns make up."""
     refuse_attachments(fields.cells)
-    listed = _listed(fields)
-    parts = {name: fields.text(name) for name in _REQUEST_FIELDS if name in fields and name != listed}
-    history = _history(fields)
+    parts = {name: fields.text(name) for name in _REQUEST_FIELDS if name in fields.columns and name != listed}
+    history = _history(fields) if "history" in fields else ()
     if listed:
         turns = read_messages(fields.value(listed))
         if extra := [name for name, text in parts.items() if not any(text in turn.content for turn in turns)]:
@@ -130,8 +146,9 @@ def _opening(fields: Fields) -> Messages:
         raise fields.missing("prompt")
     else:
         turns = ()
-    system = Message("system", fields.text("system"))
-    return (system, *history, *turns) if system.content and system not in turns else history + turns
+    if "system" in fields and (system := Message("system", fields.text("system"))) not in turns:
+        return (system, *history, *turns)
+    return history + turns
 
 
 def _history(fields: Fields) -> Messages:
@@ -203,18 +220,20 @@ def _checked_prompt(fields: Fields, messages: Messages) -> Messages:
 
 def _checked(messages: Messages) -> Messages:
     for turn in messages:
-        _checked_text(turn.content, f"The {turn.role}'s turn")
+        _checked_text(turn.content, turn.role)
     return messages
 
 
-def _checked_text(text: str, subject: str) -> str:
-    if not text.strip():
-        raise Unusable(f"{subject} is empty.")
-    if not text.isascii() and SURROGATE.search(text):
-        raise Unusable(f"{subject} holds half a character (a lone surrogate escape).")
-    if _MESSAGES_AS_TEXT.match(text):
+def _checked_text(text: str, role: str = "") -> str:
+    if not text or text.isspace():
+        fault = "is empty"
+    elif not text.isascii() and SURROGATE.search(text):
+        fault = "holds half a character (a lone surrogate escape)"
+    elif text[0] in "[{" and _MESSAGES_AS_TEXT.match(text):
         raise Unusable("A cell holds messages written out as text. Export them as JSON Lines, with real lists.")
-    return text
+    else:
+        return text
+    raise Unusable(f"The {role}'s turn {fault}." if role else f"The text {fault}.")
 
 
 def _without_reply(messages: Messages) -> Messages:
@@ -225,4 +244,4 @@ def _without_reply(messages: Messages) -> Messages:
 
 
 def _has_user(messages: Messages) -> bool:
-    return any(turn.role == "user" for turn in messages)
+    return "user" in [turn.role for turn in messages]

@@ -18,17 +18,19 @@ _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
     "assistant": "assistant",
     "gpt": "assistant",
 }
-_HUMAN = re.compile(r"(?:\A\s*|\r?\n\r?\n)Human: ?")
-_ASSISTANT = re.compile(r"\r?\n\r?\nAssistant: ?")
+_FIRST_HUMAN = re.compile(r"\s*Human: ?")
+# `re` skips ahead to the characters that a pattern can start with, but cannot tell them if it starts with `\r?`.
+_HUMAN = re.compile(r"(?:\r\n|\n)\r?\nHuman: ?")
+_ASSISTANT = re.compile(r"(?:\r\n|\n)\r?\nAssistant: ?")
 
 
 def is_transcript(text: str) -> bool:
-    return bool(_HUMAN.match(text) and _ASSISTANT.search(text))
+    return bool(_FIRST_HUMAN.match(text) and _ASSISTANT.search(text))
 
 
 def read_transcript(text: str) -> Iterator[Message]:
     """HH-RLHF's layout. A second "Assistant:" in a row is something that the model wrote, so it stays in the reply."""
-    for exchange in _HUMAN.split(text)[1:]:
+    for exchange in _HUMAN.split(_FIRST_HUMAN.sub("", text, count=1)):
         request, *reply = _ASSISTANT.split(exchange, maxsplit=1)
         yield Message("user", request)
         yield from (Message("assistant", content) for content in reply)
@@ -61,16 +63,17 @@ def _message(value: object) -> Message:
     if not isinstance(speaker := cells.get("role") or cells.get("from"), str):
         raise Unusable("Messages must be JSON objects with 'role' and 'content', or with 'from' and 'value'.")
     refuse_attachments(cells)
-    if fold(speaker) not in _ROLES:
+    if (role := _ROLES.get(fold(speaker))) is None:
         raise Unusable(f"The role {quoted([speaker])} is not supported. Use system, user or assistant.")
     if cells.get("weight") in (0, "0"):
         raise Unusable("A message has weight 0, but every reply is learnt. Remove the weight or the message.")
-    if found := [name for name in _THOUGHTS if is_filled(cells.get(name))]:
+    if found := [name for name in _THOUGHTS if name in cells and is_filled(cells[name])]:
         raise Unusable(
             f"A message has {quoted(found)}, which would not be learnt. Put it in the content, or remove it."
         )
-    content = next((cells[name] for name in ("content", "value") if is_filled(cells.get(name))), "")
-    return Message(_ROLES[fold(speaker)], as_text(content) or _content(content))
+    if not (is_filled(content := cells.get("content")) or is_filled(content := cells.get("value"))):
+        content = ""
+    return Message(role, as_text(content) or _content(content))
 
 
 def _content(value: object) -> str:
