@@ -20,6 +20,7 @@ from onecard.client.patience import POLL_SECONDS, Tell, patiently, silently
 from onecard.client.records import (
     ENDED,
     Artifact,
+    Checkpoint,
     Dataset,
     Delivery,
     Event,
@@ -163,6 +164,9 @@ class Client:
 
     def logs(self, job_id: str, *, after: str | None = None) -> Iterator[LogLine]:
         return self._list(_job_path(job_id, "logs"), after=after)
+
+    def checkpoints(self, job_id: str) -> Iterator[Checkpoint]:
+        return self._list(_job_path(job_id, "checkpoints"))
 
     def artifacts(self, job_id: str) -> Iterator[Artifact]:
         return self._list(_job_path(job_id, "artifacts"), cursor="path")

@@ -167,6 +167,15 @@ class Sample(Event):
     score: float | None
 
 
+class Checkpoint(TypedDict):
+    id: str
+    stage: str
+    step: int
+    best: bool
+    newest: bool
+    metrics: dict[str, float]
+
+
 class LogLine(TypedDict):
     id: str
     stage: str

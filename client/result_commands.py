@@ -58,17 +58,33 @@ def metrics(
         show_metrics(client.metrics(job_id), Screen())
 
 
+@commands.command()
+def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
+    """List the steps of a job that can be tried or built on."""
+    found = list(connect().checkpoints(job_id))
+    if as_json:
+        return print_json(found)
+    return Screen().table(("STAGE", "STEP", "IS", "METRICS"), map(wording.checkpoint_row, found))
+
+
 @commands.command("try")
 def try_prompt(
     job_id: JobId,
     prompt: str,
     replies: Annotated[int, typer.Option(min=1, max=64, help="From each of the two.")] = 1,
     max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: as in training, or 128.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="best|newest|STEP", help="Also of a job that has not finished.")
+    ] = None,
+    stage: Annotated[
+        int | None, typer.Option(min=1, help="Its number. Default: the last that trains the policy.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show replies to a prompt from before and after training. It takes its turn on the card."""
     client, screen = connect(), Screen()
-    job = trying.submit_prompt(client, job_id, prompt, replies=replies, max_new_tokens=max_new_tokens)
+    policy = trying.Policy(job=job_id, stage=stage, checkpoint=checkpoint)
+    job = trying.submit_prompt(client, policy, prompt, replies=replies, max_new_tokens=max_new_tokens)
     with follow.following(client, job["id"]):
         job = follow.watch(client, job["id"], Screen(stderr=True))
     if job["status"] != "succeeded":

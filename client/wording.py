@@ -1,11 +1,13 @@
 """Jobs, stages and datasets in a few words."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from onecard.client.records import Dataset, Finding, Job, Reservation, Stage
+from onecard.client.records import Checkpoint, Dataset, Finding, Job, Reservation, Stage
 
-HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl", "eval_loss", "eval_accuracy", "eval_reward")
+HELD_OUT_METRICS = ("eval_loss", "eval_accuracy", "eval_reward")
+HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl", *HELD_OUT_METRICS, "win_rate")
+RANKING_METRICS = (*HELD_OUT_METRICS, "recent_reward")
 SKIPPED_ROWS_SHOWN = 3
 
 
@@ -20,12 +22,21 @@ def stage_progress(stage: Stage) -> str:
     parts: list[str] = [stage["status"]]
     if stage["steps"]:
         parts.append(f"{stage['step']}/{stage['steps']}")
-    parts += [f"{name} {stage['metrics'][name]:.3f}" for name in HEADLINE_METRICS if name in stage["metrics"]]
+    parts += _figures(stage["metrics"], HEADLINE_METRICS)
     if stage["status"] == "running" and stage["eta_seconds"]:
         parts.append(f"{duration(stage['eta_seconds'])} left")
     if source := stage.get("reused_from"):
         parts.append(f"reused from {source}")
     return "  ".join(parts)
+
+
+def checkpoint_row(one: Checkpoint) -> tuple[str, ...]:
+    marks = ["best"] * one["best"] + ["newest"] * one["newest"]
+    return one["stage"], str(one["step"]), ", ".join(marks), "  ".join(_figures(one["metrics"], RANKING_METRICS))
+
+
+def _figures(metrics: Mapping[str, float], names: Sequence[str]) -> list[str]:
+    return [f"{name} {metrics[name]:.3f}" for name in names if name in metrics]
 
 
 def job_name(job: Job, otherwise: str = "") -> str:

@@ -15,7 +15,7 @@ from onecard.pipeline.checks import CheckDataset, DatasetReport
 from onecard.pipeline.data.files.records import MAX_FILE_BYTES
 from onecard.pipeline.inputs import DataFile
 from onecard.pipeline.protocol import Card, publish
-from onecard.pipeline.spec import DataKind, Part, parse_job
+from onecard.pipeline.spec import DataKind, EarlierJob, Part, parse_job
 from onecard.server.checks import run_check
 from onecard.server.hub_data import PinnedSplit, parse_split
 from onecard.server.locating import locate
@@ -67,8 +67,8 @@ def _no_uploads(dataset_id: str) -> NoReturn:
     raise ClientError(f"{dataset_id} is a dataset on a server. To do without one, name the file itself.")
 
 
-def _no_earlier_jobs(job_id: str, part: Part) -> NoReturn:
-    raise ClientError(f"{job_id} is a job on a server. To do without one, download its {part} and name the folder.")
+def _no_earlier_jobs(wanted: EarlierJob, part: Part) -> NoReturn:
+    raise ClientError(f"{wanted.job} is a job on a server. To do without one, download its {part} and name the folder.")
 
 
 def _file_of(source: Source | HubSplit, cache: Cache) -> DataFile:

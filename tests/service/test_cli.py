@@ -190,5 +190,8 @@ def test_a_stage_is_finished_early_and_its_policy_is_tried(server, sft_data):
     assert stage["step"] == stage["steps"] == stage["metrics"]["finished_at_step"]
     assert "in no training stage" in server.cli("finish", job_id).stderr
 
-    tried = server.cli("try", job_id, "Why [bold]?", "--replies=2", "--max-new-tokens=3", "--json")
+    assert f"1-sft {stage['step']} best, newest" in " ".join(server.cli("checkpoints", job_id).stdout.split())
+    tried = server.cli(
+        "try", job_id, "Why [bold]?", "--checkpoint=best", "--stage=1", "--replies=2", "--max-new-tokens=3", "--json"
+    )
     assert [row["prompt"] for row in json.loads(tried.stdout)] == ["Why [bold]?"] * 2
