@@ -27,8 +27,9 @@ class PpoStage(ReinforcingStage):
     def __init__(self, context: Context, stage: Ppo, prepared: Prepared) -> None:
         super().__init__(context, stage, prepared)
         self.critic, value_head = self.policy, Head.zero(self.backbone.vocabulary.width)
+        teacher = self.rewards.adapter_for_a_critic() if stage.critic == "adapter" else None
+        self.taught = teacher is not None
         if stage.critic == "adapter":
-            teacher = self.rewards.adapter_for_a_critic()
             self.critic = (teacher.role if teacher else self.policy).trainable(self.device.place)
             value_head = teacher.head if teacher else value_head
         self.value_head = value_head.trainable(self.device.place)
@@ -48,11 +49,10 @@ class PpoStage(ReinforcingStage):
             scores, described = self.score(episodes, step)
         with self.device.phase("estimate"):
             # A confident reward model's scores are so far apart that they would drown the KL penalty.
-            spread = self.controls.get("spread") or max(1.0, 2 * scores.std(correction=0).item())
+            spread = self.controls.setdefault("spread", max(1.0, 2 * scores.std(correction=0).item()))
             experience = self.estimate_advantages(episodes, scores / spread, beta)
         with self.device.phase("learn"):
             learnt = self.learn(experience, step)
-        self.controls["spread"] = spread
         if stage.adaptive_kl and np.isfinite(experience.kl):
             beta_next = losses.adapted_beta(beta, experience.kl, stage.kl_target, len(episodes), stage.kl_horizon)
             self.controls["beta"] = beta_next
@@ -61,6 +61,10 @@ class PpoStage(ReinforcingStage):
     def roll_out(self, examples: Sequence[Example], step: int) -> list[Episode]:
         return self.rollouts(self.policy, examples, step, self.value_head if self.critic is self.policy else None)
 
+    def values(self, states: Tensor) -> Tensor:
+        """A critic that starts as the reward model speaks in its units, and is scaled as its scores are."""
+        return self.value_head(states) / (self.controls.get("spread", 1.0) if self.taught else 1.0)
+
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor, beta: float) -> Experience:
         actions, measure = [episode.actions for episode in episodes], self.backbone.measure
         logprobs, values = [episode.logprobs for episode in episodes], [episode.values for episode in episodes]
@@ -68,7 +72,7 @@ class PpoStage(ReinforcingStage):
             # Decoding rounds differently from a pass, and the first minibatch's ratio must be 1.
             logprobs = measure(self.policy, actions, partial(self.logprobs, self.policy))
         if self.critic is not self.policy:
-            values = measure(self.critic, actions, lambda _, states: self.value_head(states))
+            values = measure(self.critic, actions, lambda _, states: self.values(states))
         return estimate(
             actions,
             scores,
@@ -93,9 +97,7 @@ class PpoStage(ReinforcingStage):
                 # Backward now, so that only one role's activations exist at a time.
                 policy_loss = self.optimiser.accumulate(policy_loss)
                 states = backbone.states(self.critic, rows)
-            value_loss = (
-                losses.value_loss(self.value_head(states), old_values, returns, stage.value_clip).sum() / tokens
-            )
+            value_loss = losses.value_loss(self.values(states), old_values, returns, stage.value_clip).sum() / tokens
             self.optimiser.accumulate(policy_loss + stage.value_weight * value_loss)
             clipped = (log_ratios.expm1().abs() > stage.clip).sum() / tokens
             totals += torch.stack(

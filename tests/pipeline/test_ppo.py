@@ -175,6 +175,15 @@ def test_a_critic_adapter_starts_from_the_reward_model_and_leaves_it_alone(job):
     assert torch.equal(scores_of(stage, episodes), scores)
 
 
+def test_a_critic_that_starts_from_the_reward_model_is_scaled_as_the_scores_are(job):
+    stage, advantages = job(reward(), ppo(critic="adapter")).stage(), []
+    episodes, scores = uneven_episodes(stage), torch.tensor([1.0, -2.0, 0.5])
+    for spread in (1.0, 8.0):
+        stage.controls["spread"] = spread
+        advantages.append(stage.estimate_advantages(episodes, scores / spread, 0.0).of([0, 1, 2], "cpu")[2])
+    torch.testing.assert_close(*advantages, atol=1e-4, rtol=0)
+
+
 def test_adaptive_kl_lowers_beta_while_the_kl_is_under_its_target(job):
     bench = job(reward(), ppo(steps=3, adaptive_kl=True, kl_horizon=16))
     bench.run()
