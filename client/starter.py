@@ -45,10 +45,10 @@ STAGES = {
   # Samples replies to the prompts, and moves toward those that score higher.
   - kind: ppo
     data: {data}  # {rows:,} prompts
-    # epochs: 1  # Or give steps. Each samples batch_size replies.
+    # steps: 32  # Each samples batch_size replies. By default one pass over the prompts, and 32 at least.
     # batch_size: 64
     # max_new_tokens: 128  # A reply that is cut off here is penalised.
-    # beta: 0.05  # The higher it is, the closer the model stays to how it began.
+    # beta: 0.1  # The higher it is, the closer the model stays to how it began.
 """,
     "evaluate": """\
   # Compares replies from before and after, on prompts that were held out.

@@ -56,10 +56,10 @@ class Prepared(StageData):
     plan: Plan
 
 
-def prepare(order: Order, stage: Reading, job_folder: Path | None = None) -> Prepared:
-    """With a `job_folder`, tokens are kept there for the stage's later turns, and for `evaluate`."""
+def prepare(order: Order, stage: Reading, cache: Path | None = None) -> Prepared:
+    """Tokens are kept in the folder `cache`, for the stage's later turns, and for `evaluate`."""
     shapes = read_shapes(order.inputs.with_weights(order.job))
-    data = read_data(order, stage, shapes, cache=job_folder and job_folder / "tokens")
+    data = read_data(order, stage, shapes, cache=cache)
     try_rules(order, data)
     facts = gather_facts(shapes, order.inputs, {order.index: data.report})
     planner = Planner(workload_of(order.job, order.index, facts), order.card)

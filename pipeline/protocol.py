@@ -171,6 +171,11 @@ class StageFolder:
         return Shelf(self.path / "lent")
 
     @property
+    def tokens(self) -> Path:
+        """Its data as tokens, beside the other stages', until no stage can need them."""
+        return self.path.with_name("tokens")
+
+    @property
     def give_way(self) -> Path:
         """While this file is there, training stops after a step. Unlike SIGTERM, it never costs any other work."""
         return self.path / "give-way"

@@ -175,15 +175,15 @@ class Training(Reading):
     eval_size: Annotated[float, Field(ge=0, le=10**9)] | Literal["auto"] | None = None
     """Rows of `data` to hold out, or under 1 their share. By default `auto` for `reward` and before `evaluate`."""
     finetune: Literal["lora", "full"] = "lora"
-    """`full` trains every weight, never quantised, and makes a new backbone for the stages after it."""
+    """`full` trains every weight, unquantised, at a tenth of the default rate, and makes a new backbone."""
     steps: int | None = Field(None, ge=1, le=10_000_000)
     """Updates to run. Give this or `epochs`."""
     epochs: float | None = Field(None, gt=0, le=1000)
-    """Passes over the data; one when `steps` is not given either."""
+    """Passes over the data. By default one, but 32 updates at least for `ppo` and `grpo`."""
     batch_size: int = Field(16, ge=1, le=8192)
     """Rows, pairs or episodes per update, however many passes that takes."""
     learning_rate: float | None = Field(None, gt=0, le=1)
-    """Peak rate. By default 0.0002, or 0.0001 for `ppo`, `dpo` and `grpo`; a tenth of that for a full fine-tune."""
+    """Peak rate. By default 0.0002, or 0.0001 for `dpo` and for `ppo` and `grpo` from a billion parameters up."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up: `linear`, `cosine` or `constant`."""
     warmup: float = Field(0.03, ge=0, le=10_000_000)
@@ -270,7 +270,7 @@ class Reinforcing(OnPolicy, Training):
     """Passes over each rollout."""
     minibatch_size: int | None = Field(None, ge=1, le=8192)
     """Episodes per optimiser step; by default the whole batch."""
-    beta: float = Field(0.05, ge=0, le=100)
+    beta: float = Field(0.1, ge=0, le=100)
     """Weight of the KL penalty."""
     early_stop_kl: float | None = Field(None, gt=0)
     """Skip the rest of an update once the policy is this far, per token, from the one that sampled."""
@@ -310,6 +310,8 @@ class Ppo(Reinforcing):
 
 class Grpo(Reinforcing):
     kind: Literal["grpo"] = "grpo"
+    beta: float = Field(0.2, ge=0, le=100)
+    """Weight of the KL penalty. It is twice PPO's, as GRPO's scores are scaled to twice the spread."""
     group_size: int = Field(8, ge=2, le=8192)
     """Replies to each prompt, which are compared with each other. It divides `batch_size`."""
 
@@ -432,10 +434,6 @@ class Job(Settings):
         names |= {stage.model for stage in self.stages if isinstance(stage, Reward)}
         names |= {one.model for one in self._rewards() if isinstance(one, Classifier)}
         return {name for name in names if name}
-
-    def earlier_names(self) -> dict[str, tuple[str, Part]]:
-        """As `earlier`, with only each job's id."""
-        return {name: (one.job, part) for name, (one, part) in self.earlier().items()}
 
     def earlier(self) -> dict[str, tuple[EarlierJob, Part]]:
         """What it takes from earlier jobs, by each one's key among its models."""

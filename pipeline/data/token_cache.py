@@ -36,7 +36,7 @@ def cache_name(files: Iterable[Path], settings: object) -> str:
 
 def tokenize_once(rows: Rows, tokenize: Callable[[Rows], Examples], file: Path) -> Examples:
     # A zip file has checksums, so a damaged one is simply made again.
-    with suppress(FileNotFoundError, BadZipFile), NpzFile(file) as saved:
+    with suppress(FileNotFoundError, BadZipFile), file.open("rb") as content, NpzFile(content) as saved:
         return _restored(dict(saved), rows)
     examples = tokenize(rows)
     if sum(len(row.ids) for example in examples.kept for row in example.rows) >= FEWEST_TOKENS:

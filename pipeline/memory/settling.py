@@ -22,8 +22,8 @@ from onecard.pipeline.spec import (
 
 LARGE_SHARE = 0.4
 """Of the budget. A model whose 16-bit weights take more is quantised."""
-SMALLEST_QUANTIZED_CLASSIFIER = 10**9
-"""Parameters. A smaller one would lose accuracy for little memory."""
+SMALL_MODEL = 10**9
+"""Parameters. Under this, quantising loses accuracy for little memory, and an update moves a policy less."""
 
 
 def settle(job: Job, facts: Facts, card: Card) -> Job:
@@ -69,11 +69,15 @@ class _Settling:
             stage = _sampling_as_in_training(stage, lineage.trainer(index))
         if not isinstance(stage, Reading):
             return stage
-        settled: dict[str, object] = {"max_length": max_length(stage, self.facts.shape(lineage.start(index).base.name))}
+        shape = self.facts.shape(lineage.start(index).base.name)
+        settled: dict[str, object] = {"max_length": max_length(stage, shape)}
         if isinstance(stage, Reinforcing | Evaluate):
             settled["reward"] = list(map(self._reward, stage.reward))
         if isinstance(stage, Training):
-            settled |= {"learning_rate": stage.peak_rate} | ({} if stage.steps else {"epochs": stage.epochs or 1.0})
+            bolder = isinstance(stage, Reinforcing) and shape.parameters < SMALL_MODEL
+            settled["learning_rate"] = stage.learning_rate or stage.peak_rate * (2 if bolder else 1)
+            if not stage.steps and not isinstance(stage, Reinforcing):
+                settled["epochs"] = stage.epochs or 1.0
             if not stage.eval_data and stage.eval_size is None and self._needs_held_out(index):
                 settled["eval_size"] = "auto"
         return stage.model_copy(update=settled)
@@ -86,7 +90,7 @@ class _Settling:
     def _reward(self, reward: AnyReward) -> AnyReward:
         if not isinstance(reward, Classifier) or reward.quantization != "auto":
             return reward
-        small = self.facts.shape(reward.model).parameters < SMALLEST_QUANTIZED_CLASSIFIER
+        small = self.facts.shape(reward.model).parameters < SMALL_MODEL
         return reward.model_copy(update={"quantization": "none" if small else self._quantization(reward.model)})
 
     def _quantization(self, *names: str) -> str:

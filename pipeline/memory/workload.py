@@ -22,6 +22,7 @@ from onecard.pipeline.spec import (
 )
 
 DEFAULT_MAX_LENGTH = 1024
+FEWEST_UPDATES = 32
 REPLIES_A_STEP = 64
 """Of `evaluate`, from each policy. It saves its work and can give way after each step."""
 
@@ -68,6 +69,8 @@ class Workload:
             return math.ceil(stage.replies / REPLIES_A_STEP)
         if isinstance(stage, Reinforcing):
             per_epoch = self.lengths.examples / stage.prompts_per_step
+            # A few prompts are not a little data, as every reply to them is new.
+            per_epoch = per_epoch if stage.epochs else max(per_epoch, FEWEST_UPDATES)
         else:
             per_epoch = math.ceil(self.lengths.examples / stage.batch_size)
         return stage.steps or max(1, math.ceil(round((stage.epochs or 1) * per_epoch, 6)))

@@ -126,7 +126,7 @@ class Comparing(stepping.Stepping):
 
 
 def evaluate(context: Context, stage: Evaluate) -> Result:
-    prepared, folder = prepare(context.order, stage, context.folder.path.parent), context.folder
+    prepared, folder = prepare(context.order, stage, context.folder.tokens), context.folder
     fitting = Fitting(prepared.planner, prepared.plan, context.device, folder)
 
     def make(draft: Path) -> Metrics:

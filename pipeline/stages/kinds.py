@@ -1,5 +1,6 @@
 """From an order to the code for its kind of stage."""
 
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -40,5 +41,7 @@ def run(context: Context) -> Result:
             result = MergeStage(context, stage).run()
         case _:
             result = train(context, stage, partial(ALGORITHMS[stage.kind], context, stage))
+    if not any(isinstance(later, Evaluate) for later in context.order.job.stages[context.order.index + 1 :]):
+        shutil.rmtree(context.folder.tokens, ignore_errors=True)
     context.folder.write_result(result)
     return result

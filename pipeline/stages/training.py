@@ -137,7 +137,7 @@ def probe_rows(texts: Iterable[Ids]) -> list[list[int]]:
 
 
 def train(context: Context, stage: Training, build: Callable[[Prepared], TrainingStage]) -> Result:
-    prepared, device = prepare(context.order, stage, context.folder.path.parent), context.device
+    prepared, device = prepare(context.order, stage, context.folder.tokens), context.device
     print(f"{len(prepared.train):,} examples to train on, {len(prepared.held_out):,} held out.", prepared.plan)
     # Of a smaller dataset, the check at submission has said all this.
     for note in prepared.notes if prepared.rows_read >= MOST_ROWS else ():

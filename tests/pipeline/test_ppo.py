@@ -6,6 +6,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.spec import Ppo
 from onecard.pipeline.stages.rewards import Episode
 from tests.tiny import EOS, save_tiny_model
@@ -34,8 +35,17 @@ def as_sampled(stage, episode):
 def test_the_defaults():
     stage = Ppo(data="prompts.jsonl")
     assert (stage.gamma, stage.gae_lambda, stage.clip, stage.value_clip) == (1, 0.95, 0.2, 0.2)
-    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.05, 6, 10_000)
+    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.1, 6, 10_000)
     assert (stage.adaptive_kl, stage.early_stop_kl, stage.max_grad_norm) == (False, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"), [({}, 32), ({"data": prompts() * 100}, 75), ({"epochs": 4}, 3), ({"steps": 5}, 5)]
+)
+def test_a_few_prompts_still_get_enough_updates_to_learn(job, settings, steps):
+    bench = job(ppo(reward={"function": "json"}, steps=None, learning_rate=None) | settings)
+    assert workload_of(bench.job, 0, bench.report.facts).steps == steps
+    assert bench.job.stages[0].learning_rate == 2e-4
 
 
 def test_adam_gets_clipped_gradients_and_an_epsilon_of_1e_5(job):
@@ -185,7 +195,7 @@ def test_a_critic_that_starts_from_the_reward_model_is_scaled_as_the_scores_are(
 
 
 def test_adaptive_kl_lowers_beta_while_the_kl_is_under_its_target(job):
-    bench = job(reward(), ppo(steps=3, adaptive_kl=True, kl_horizon=16))
+    bench = job(reward(), ppo(steps=3, beta=0.05, adaptive_kl=True, kl_horizon=16))
     bench.run()
     assert bench.series(1, "beta") == pytest.approx([0.05, 0.045, 0.0405])
 

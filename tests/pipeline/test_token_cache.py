@@ -24,7 +24,7 @@ def every_file_is_cached(monkeypatch):
 
 
 def prepared(bench, cached=True):
-    made = preparation.prepare(bench.context(0).order, bench.job.stages[0], bench.folder if cached else None)
+    made = preparation.prepare(bench.context(0).order, bench.job.stages[0], bench.folder / "tokens" if cached else None)
     rows = [
         (
             each.source,
@@ -58,3 +58,11 @@ def test_tokens_are_made_again_if_they_cannot_be_trusted(job, change):
     else:
         file.write_bytes(content if change == "damage" else content[:100])
     assert prepared(bench) == prepared(bench, cached=False)
+
+
+def test_tokens_stay_for_as_long_as_an_evaluation_may_need_them(job):
+    bench = job(sft(), {"kind": "evaluate", "replies": 2, "max_new_tokens": 2})
+    bench.run(1)
+    assert list((bench.folder / "tokens").iterdir())
+    bench.run()
+    assert not (bench.folder / "tokens").exists()

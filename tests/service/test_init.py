@@ -63,7 +63,8 @@ def test_every_setting_in_a_comment_is_the_default(init):
     def settled(job):
         return [job.model_dump(exclude={"stages"})] + [
             one.model_dump()
-            | {"epochs": one.epochs or 1, "max_length": one.max_length or 1024, "learning_rate": one.peak_rate}
+            | {"steps": one.steps or (32 if one.kind == "ppo" else None), "epochs": one.epochs or 1}
+            | {"max_length": one.max_length or 1024, "learning_rate": one.peak_rate}
             for one in job.stages
             if isinstance(one, Training)
         ]
