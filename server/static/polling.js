@@ -4,20 +4,22 @@ import { patch } from "./dom.js";
 
 const PAUSE_MS = 1500;
 
-/** Runs `refresh` now, and then again and again while the page is open and seen. Only the first may throw. */
+/** Runs `refresh` now, and then again and again. Only the first may throw. */
 export async function keepFresh(signal, refresh) {
   await refresh();
-  const repeat = async () => {
-    if (signal.aborted) return;
-    try {
-      if (!document.hidden) await refresh();
-      showTrouble(null);
-    } catch (error) {
-      if (!signal.aborted) showTrouble(`${error.message} Trying again.`);
-    }
-    setTimeout(repeat, PAUSE_MS);
-  };
-  setTimeout(repeat, PAUSE_MS);
+  setTimeout(repeat, PAUSE_MS, signal, refresh);
+}
+
+/** Runs `refresh` while the page is open and seen, and tells the reader when it fails. */
+export async function repeat(signal, refresh) {
+  if (signal.aborted) return;
+  try {
+    if (!document.hidden) await refresh();
+    showTrouble(null);
+  } catch (error) {
+    if (!signal.aborted) showTrouble(`${error.message} Trying again.`);
+  }
+  setTimeout(repeat, PAUSE_MS, signal, refresh);
 }
 
 export function showTrouble(message) {

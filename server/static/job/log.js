@@ -14,7 +14,7 @@ export class LogPanel {
   #text = pre({ class: "log", tabindex: 0 });
   #read = oneAtATime(() => this.#fetchAndDraw());
   element = details(
-    { class: "panel", ontoggle: () => this.#read().catch((error) => showTrouble(error.message)) },
+    { class: "panel", hidden: true, ontoggle: () => this.#read().catch((error) => showTrouble(error.message)) },
     summary({}, "Log"),
     this.#text,
   );

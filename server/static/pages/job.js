@@ -13,13 +13,14 @@ import { toYaml } from "../new/yaml.js";
 import { currentStage, outlook, stageSummary } from "../parts/job-summary.js";
 import { heading } from "../parts/layout.js";
 import { notice, prose } from "../parts/messages.js";
-import { keepFresh, oneAtATime, showTrouble } from "../polling.js";
+import { oneAtATime, repeat, showTrouble } from "../polling.js";
 
 const { button, details, div, li, ol, p, pre, section, span, summary, ul } = tags;
 
 export async function jobPage({ id, me, signal }) {
-  const page = new JobPage(id, me, await loadSchema(), signal);
-  await keepFresh(signal, page.refresh);
+  const [job, schema] = await Promise.all([get(jobPath(id)), loadSchema()]);
+  const page = new JobPage(job, me, schema, signal);
+  repeat(signal, page.refresh); // The top of the page does not wait for a long run's charts.
   return page.element;
 }
 
@@ -34,16 +35,20 @@ class JobPage {
   #events = [];
   #stageViews = new Map();
   #pickedStage = null;
+  #drawn = null;
 
-  constructor(id, me, schema, signal) {
-    Object.assign(this, { id, me, schema, signal, log: new LogPanel(id) });
+  constructor(job, me, schema, signal) {
+    Object.assign(this, { id: job.id, me, schema, signal, log: new LogPanel(job.id) });
     const parts = [this.#refusal, this.#top, this.#evaluation.element, this.#stageArea, this.#bottom];
     this.element = div({ class: "stack" }, parts, this.log.element);
+    this.#drawTop(job, mostTelling(job));
   }
 
   async #fetchAndDraw() {
     const job = await get(jobPath(this.id));
     const stage = job.stages.find(({ name }) => name === this.#pickedStage) ?? mostTelling(job);
+    const state = JSON.stringify([job, stage.name]);
+    if (job.finished_at && state === this.#drawn) return;
     this.#drawTop(job, stage);
     this.log.element.hidden = !job.spec;
     if (!job.spec) {
@@ -60,6 +65,7 @@ class JobPage {
       this.#drawBottom(job, notes),
       this.log.update(job),
     ]);
+    this.#drawn = state;
   }
 
   #drawTop(job, shown) {

@@ -18,8 +18,8 @@ export class ChartBoard {
   #range = {};
   #curves = new Map();
   #charts = new Map();
-  #tiles = div({ class: "charts" });
-  #other = select({ "aria-label": "Another metric", onchange: () => this.#change(this.#range) });
+  #tiles = div({ class: "charts" }, nothing("Loading…"));
+  #other = select({ hidden: true, "aria-label": "Another metric", onchange: () => this.#change(this.#range) });
   #zoomOut = button({ hidden: true, onclick: () => this.#change({}) }, "Show all steps");
   #refresh = oneAtATime(() => this.#fetchAndDraw());
 
