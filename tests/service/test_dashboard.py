@@ -74,7 +74,8 @@ def test_from_a_link_and_a_token_to_a_trained_model(page, server, tmp_path):
     sign_in(page, server.credentials.url, server.client.add_user("newcomer")["token"])
     page.get_by_role("link", name="New job").click()
     rows = "ask,fix\nNo reply?,\n" + "".join(f"Question {number}?,Yes.\n" for number in range(12))
-    page.get_by_label("Drop files here").set_input_files({"name": "a.csv", "mimeType": "", "buffer": rows.encode()})
+    carried = "rows => { const held = new DataTransfer(); held.items.add(new File([rows], 'a.csv')); return held; }"
+    page.get_by_text("Drop files here").dispatch_event("drop", {"dataTransfer": page.evaluate_handle(carried, rows)})
     expect(page.get_by_role("alert").filter(has_text="'ask', 'fix'")).to_be_visible()
     page.get_by_label("The request").fill("ask")
     page.get_by_label("The reply").fill("fix")
@@ -155,18 +156,23 @@ def test_users_and_models_text_stays_text_and_fits_a_phone(page, site, store, tm
     with store.jobs.database.write.begin() as session:
         session.merge(copied).spec = named("copied", {"kind": "sft", "data": data.id})
 
-    for path, places in {
-        f"jobs/{job.id}": ["name", "prompt", "reply", "note", "log", "before", "after", "error"],
-        "": ["waiting", "program"],
-        "jobs": ["name", "waiting"],
-        f"compare?job={job.id}&job={waiting.id}": ["name", "setting"],
-        f"new?copy={copied.id}": ["file", "row"],
-    }.items():
-        page.goto(f"{site}/#/{path}")
+    def expect_text(*places):
         for place in places:
             expect(page.locator("main")).to_contain_text(markup(place))
         expect(page.locator("#planted, main img")).to_have_count(0)
-        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    expect_text("waiting", "program")
+    page.goto(f"{site}/#/jobs/{job.id}")
+    expect_text("name", "error", "before", "after", "note", "log")
+    page.get_by_role("button", name="PPO").click()
+    expect_text("prompt", "reply")
+    page.goto(f"{site}/#/jobs")
+    expect_text("name", "waiting")
+    page.goto(f"{site}/#/compare?job={job.id}&job={waiting.id}")
+    expect_text("name", "setting")
+    page.goto(f"{site}/#/new?copy={copied.id}")
+    expect_text("file", "row")
 
 
 def test_a_job_is_followed_and_steered_by_keyboard(page, site, store):
@@ -236,6 +242,17 @@ def test_a_checkpoint_starts_a_new_job_with_the_reward_that_trained_it(page, sit
     page.get_by_role("link", name="Continue").click()
     taken = {"policy": {"job": job.id, "stage": 2, "checkpoint": 20}, "reward": {"job": job.id, "stage": 1}}
     assert parse_job(yaml_of(page)).stages == named("next", PPO | taken).stages
+
+
+def test_a_finished_job_says_if_it_got_worse_and_a_trial_cannot_be_copied(page, site, store):
+    worse = {"reward_gain_low": -2, "reward_gain_high": -1}
+    for trial, words in ((False, "ready. Its replies score worse"), (True, "The trial passed")):
+        job = store.jobs.claim(queue(store, named("done", PPO, {"kind": "evaluate"}), trial=trial).id)
+        for index in range(2):
+            store.jobs.finish_stage(job.id, index, Result(metrics=worse, artifacts=[]))
+        page.goto(f"{site}/#/jobs/{job.id}")
+        expect(page.locator("main")).to_contain_text(words)
+        expect(page.get_by_role("link", name="Copy with changes")).to_have_count(0 if trial else 1)
 
 
 def test_runs_are_compared_on_one_chart_with_the_settings_that_differ(page, site, store):

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
-from onecard.pipeline.protocol import Artifact, Result, Sample, Started, Stepped
+from onecard.pipeline.protocol import Artifact, Order, Result, Sample, Started, Stepped
 from onecard.pipeline.spec import parse_job
 from onecard.store.curves import MOST_POINTS, thin, width_for
 from tests.service.harness import detail
 from tests.service.histories import report, steps_of
 from tests.service.in_process import api
-from tests.service.seven_b import SPEC, STAGES, queue
+from tests.service.seven_b import SPEC, STAGES, card, queue
 
 THREE = parse_job(SPEC.model_dump() | {"stages": [STAGES[0], *STAGES]})
 WEIGHTS = "1-sft/adapter/weights"
@@ -92,6 +92,19 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(store):
     assert curves(first_step=332, last_step=334)["curves"]["loss"]["mean"] == [1, 99, 1]
     assert curves(first_step=597, width=2)["curves"]["loss"]["steps"] == [598, 600]
     assert curves(metric="loss[")["status"] == 422
+
+
+def test_a_stages_plan_is_for_the_card_that_it_got(store):
+    job, small = queue(store), card(budget=8)
+    order = Order(job=job.spec, index=0, inputs=job.inputs, card=small)
+
+    def plan():
+        return api(store).get(f"/v1/jobs/{job.id}/plan?stage=1-sft").json()
+
+    before = plan()
+    store.home.stage(job.id, "1-sft").write_order(order)
+    assert before["card"]["budget_bytes"] == card().budget_bytes
+    assert plan()["peak_bytes"] <= plan()["card"]["budget_bytes"] == small.budget_bytes < before["peak_bytes"]
 
 
 def test_the_samples_of_one_step(store):

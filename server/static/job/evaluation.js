@@ -1,4 +1,4 @@
-// Whether the model got better: the last evaluation's verdict, its figures, and replies side by side.
+// Whether the model got better: an evaluation's verdict, its figures, and replies side by side.
 
 import { getStart } from "../api.js";
 import { patch, tags } from "../dom.js";
@@ -10,7 +10,7 @@ import { reply } from "./replies.js";
 
 const { button, dd, div, dl, dt, p, section } = tags;
 
-const FIRST_SHOWN = 3;
+const FIRST_SHOWN = 5;
 const MORE_SHOWN = 10;
 const BYTES_READ = 2 ** 19;
 
@@ -37,35 +37,38 @@ export function resultsOf(metrics) {
   ].filter(Boolean);
 }
 
+export const lastEvaluation = (job) =>
+  job.stages.findLast(({ kind, status }) => kind === "evaluate" && status === "succeeded");
+
+/** Null if nothing scored the replies. */
+export function verdictOf({ reward_gain_low: low, reward_gain_high: high }) {
+  if (low === undefined) return null;
+  if (low > 0) return { level: "success", words: "Its replies score better than before." };
+  const words = high < 0 ? "Its replies score worse than before." : "The change in its score could be chance.";
+  return { level: "warning", words };
+}
+
 export class EvaluationPanel {
   element = section({ class: "panel" });
-  #pairs = new Map();
+  #pairs = null;
   #shown = FIRST_SHOWN;
 
-  async update(job, notes) {
-    const stages = job.stages.filter(({ kind, status }) => kind === "evaluate" && status === "succeeded");
-    for (const stage of stages) {
-      if (!this.#pairs.has(stage.name)) this.#pairs.set(stage.name, await pairsOf(job, stage));
-    }
+  async update(job, stage, notes) {
+    if (stage.kind !== "evaluate" || stage.status !== "succeeded") return;
+    const pairs = (this.#pairs ??= await pairsOf(job, stage));
+    const warnings = notes.filter((note) => note.stage === stage.name && note.level === "warning");
     const showMore = () => {
       this.#shown += MORE_SHOWN;
-      this.update(job, notes);
+      this.update(job, stage, notes);
     };
-    const report = (stage) => {
-      const warnings = notes.filter((note) => note.stage === stage.name && note.level === "warning");
-      const pairs = this.#pairs.get(stage.name);
-      return [
-        heading(
-          stages.length > 1 ? `Evaluation: ${stage.name}` : "Evaluation",
-          p({ class: "quiet small" }, "Before → after training. Ranges are 95% intervals."),
-        ),
-        warnings.map((note) => notice("warning", note.message)),
-        dl({ class: "figures" }, resultsOf(stage.metrics).map(figure)),
-        pairs.slice(0, this.#shown).map(pair),
-        pairs.length > this.#shown && div({}, button({ onclick: showMore }, "More replies")),
-      ];
-    };
-    patch(this.element, stages.map(report));
+    patch(
+      this.element,
+      heading("Evaluation", p({ class: "quiet small" }, "Before → after training. Ranges are 95% intervals.")),
+      dl({ class: "figures" }, resultsOf(stage.metrics).map(figure)),
+      warnings.map((note) => notice("warning", note.message)),
+      pairs.slice(0, this.#shown).map(pair),
+      pairs.length > this.#shown && div({}, button({ onclick: showMore }, "More replies")),
+    );
   }
 }
 

@@ -7,8 +7,9 @@ import { currentStage, statusBadge } from "../parts/job-summary.js";
 import { notice } from "../parts/messages.js";
 import { jobTitle } from "../wording.js";
 import { stageDownload } from "./downloads.js";
+import { lastEvaluation, verdictOf } from "./evaluation.js";
 
-const { a, button, div, h1, h2, p, span } = tags;
+const { a, button, div, h1, h2, p, span, strong } = tags;
 
 const isLearning = (job) => "loss" in currentStage(job).metrics;
 const ACTIONS = [
@@ -28,6 +29,12 @@ const ACTIONS = [
     question: "Cancel this job? It can be resumed from its last checkpoint.",
   },
 ];
+
+/** A trial's own settings are cut down, and a copy of them would learn next to nothing. The form keeps its draft. */
+const changing = (job) =>
+  job.trial
+    ? { href: "#/new", words: "Back to the form" }
+    : { href: address("#/new", { copy: job.id }), words: "Copy with changes" };
 
 /** `steer` gets the promise of each request. It is false for someone who may not change the job. */
 export function jobHeader(job, steer) {
@@ -56,7 +63,7 @@ export function jobHeader(job, steer) {
     div(
       { class: "actions" },
       offered.map(control),
-      job.spec && a({ class: "button", href: address("#/new", { copy: job.id }) }, "Copy with changes"),
+      job.spec && a({ class: "button", href: changing(job).href }, changing(job).words),
     ),
   );
 }
@@ -69,27 +76,25 @@ export const failure = (job) =>
     p({ class: "cause" }, job.error),
     p(
       { class: "small" },
-      "To change a setting, choose Copy with changes: finished stages that stay the same are not run again. ",
+      `To change a setting, choose ${changing(job).words}: finished stages that stay the same are not run again. `,
       "If the cause has passed, Resume carries on from the last checkpoint.",
     ),
   );
 
 export function success(job) {
-  if (job.trial) {
-    return notice(
-      "info",
-      "The trial passed. It ran only a few steps: choose Copy with changes to start the whole job.",
-    );
-  }
+  if (job.trial) return notice("info", "The trial passed. It ran only a few steps, so start the job itself to train.");
+  const evaluation = lastEvaluation(job);
+  const trainedOn = job.stages.findLastIndex((stage) => "loss" in stage.metrics) > job.stages.indexOf(evaluation);
+  const verdict = evaluation && !trainedOn ? verdictOf(evaluation.metrics) : null;
   const made = job.stages.findLast((stage) => stage.kind !== "evaluate");
-  if (!made) return null;
+  if (!made) return verdict && notice(verdict.level, verdict.words);
   const what = made.output.endsWith("/adapter") ? "adapter" : "model";
   const library = { adapter: "peft, on its base model", model: "transformers" }[what];
   return notice(
-    "success",
+    verdict?.level ?? "success",
     div(
       { class: "spread" },
-      p({}, `The ${what} is ready. It loads with ${library}, tokenizer included.`),
+      p({}, strong({}, `The ${what} is ready. `), verdict && `${verdict.words} `, `It loads with ${library}.`),
       a({ class: "button primary", href: stageDownload(job, made), download: "" }, `Download the ${what}`),
     ),
   );

@@ -2,7 +2,7 @@
 
 import { get, getAll, jobPath } from "../api.js";
 import { patch, tags } from "../dom.js";
-import { resultsOf } from "../job/evaluation.js";
+import { lastEvaluation, resultsOf } from "../job/evaluation.js";
 import { ChartBoard } from "../parts/chart-board.js";
 import { jobLink, statusBadge } from "../parts/job-summary.js";
 import { heading, seriesColour, swatch } from "../parts/layout.js";
@@ -84,7 +84,7 @@ function settingsOf({ name, stages, ...job }, fileNames) {
 }
 
 function lastResults(job) {
-  const stage = job.stages.findLast(({ kind, status }) => kind === "evaluate" && status === "succeeded");
+  const stage = lastEvaluation(job);
   return new Map(stage ? resultsOf(stage.metrics).map(({ title, value }) => [title, value]) : []);
 }
 

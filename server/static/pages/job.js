@@ -4,7 +4,7 @@ import { get, getAll, jobPath } from "../api.js";
 import { fill, patch, tags } from "../dom.js";
 import { checkpointList } from "../job/checkpoints.js";
 import { downloadList } from "../job/downloads.js";
-import { EvaluationPanel } from "../job/evaluation.js";
+import { lastEvaluation } from "../job/evaluation.js";
 import { failure, jobHeader, success } from "../job/header.js";
 import { LogPanel } from "../job/log.js";
 import { StageView } from "../job/stage-view.js";
@@ -31,7 +31,6 @@ class JobPage {
   #refusal = div({});
   #stageArea = div({});
   #bottom = div({ class: "stack" });
-  #evaluation = new EvaluationPanel();
   #events = [];
   #stageViews = new Map();
   #pickedStage = null;
@@ -39,8 +38,7 @@ class JobPage {
 
   constructor(job, me, schema, signal) {
     Object.assign(this, { id: job.id, me, schema, signal, log: new LogPanel(job.id) });
-    const parts = [this.#refusal, this.#top, this.#evaluation.element, this.#stageArea, this.#bottom];
-    this.element = div({ class: "stack" }, parts, this.log.element);
+    this.element = div({ class: "stack" }, this.#refusal, this.#top, this.#stageArea, this.#bottom, this.log.element);
     this.#drawTop(job, mostTelling(job));
   }
 
@@ -60,8 +58,7 @@ class JobPage {
     this.#events.push(...(await getAll(jobPath(job.id, "/events"), since)));
     const notes = this.#events.filter((event) => event.type === "note");
     await Promise.all([
-      this.#evaluation.update(job, notes),
-      this.#viewOf(stage).update(job, stage),
+      this.#viewOf(stage).update(job, stage, notes),
       this.#drawBottom(job, notes),
       this.log.update(job),
     ]);
@@ -121,17 +118,21 @@ class JobPage {
       this.#bottom,
       section({ class: "panel" }, notes.length > 0 && [heading("Notes"), ul({ class: "notes" }, notes.map(noteLine))]),
       section({ class: "panel" }, heading("Downloads"), downloadList(job, artifacts)),
-      section({ class: "panel" }, checkpoints.length > 0 && [heading("Checkpoints"), checkpointList(job, checkpoints)]),
+      section(
+        { class: "panel" },
+        checkpoints.length > 0 && !job.trial && [heading("Checkpoints"), checkpointList(job, checkpoints)],
+      ),
       details({ class: "panel" }, summary({}, "Settings"), pre({}, toYaml(withoutDefaults(job.spec, this.schema)))),
     );
   }
 }
 
-/** The stage at work, or else the last that has trained. */
+/** The stage at work, or else the verdict, or else the last that has trained. */
 function mostTelling(job) {
   const trained = job.stages.findLast((stage) => "loss" in stage.metrics);
   const current = currentStage(job);
-  return current && !["evaluate", "merge"].includes(current.kind) ? current : (trained ?? job.stages[0]);
+  if (current && !["evaluate", "merge"].includes(current.kind)) return current;
+  return lastEvaluation(job) ?? trained ?? job.stages[0];
 }
 
 const noteLine = ({ stage, level, message }) =>

@@ -203,7 +203,7 @@ class NewJobPage {
     fill(this.#refusal, notice("info", "Checking the job against its model and data. This takes some seconds."));
     try {
       const { id } = await post("v1/jobs", this.draft.job, { trial });
-      sessionStorage.removeItem(DRAFT);
+      if (!trial) sessionStorage.removeItem(DRAFT);
       if (!this.signal.aborted) location.hash = `#/jobs/${id}`;
     } catch (error) {
       fill(this.#refusal, notice("error", error.message));
