@@ -20,6 +20,8 @@ ENVIRONMENT = {
     # The phases ask for the same bytes in very different sizes, which fixed segments would fragment.
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # A CPU's logits are fresh memory in every pass, and small pages cost a fifth of a step in faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 
 
