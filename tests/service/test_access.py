@@ -112,7 +112,8 @@ def walk(server, finished, sft_data):
 
     def ask(http, route):
         method, path = route.split()
-        return http.request(method, path.format(**names), json={} if method in ("POST", "PUT", "PATCH") else None)
+        body = {} if method in ("POST", "PUT", "PATCH") else None
+        return http.request(method, path.format(**names), params={"stage": "1-sft", "metric": "loss"}, json=body)
 
     def walk(token):
         with server.http_with(token) as http:
