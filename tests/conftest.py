@@ -5,8 +5,11 @@ from itertools import count
 import pytest
 from hypothesis import settings
 
-from tests.tiny import save_tiny_model
-from tests.workbench import Workbench
+from onecard.pipeline.imports import lasting_imports
+
+with lasting_imports():
+    from tests.tiny import save_tiny_model
+    from tests.workbench import Workbench
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
