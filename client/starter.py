@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
@@ -35,7 +35,6 @@ STAGES = {
 """,
     "reward": """\
   # Learns to score the chosen reply of each pair above the rejected one.
-  # To train the model on the pairs directly, make this kind dpo, and remove any ppo stage.
   - kind: reward
     data: {data}  # {rows:,} pairs
     # epochs: 1
@@ -50,6 +49,23 @@ STAGES = {
     # max_new_tokens: 128  # A reply that is cut off here is penalised.
     # beta: 0.1  # The higher it is, the closer the model stays to how it began.
 """,
+    "dpo": """\
+  # Learns to prefer the chosen reply of each pair to the rejected one.
+  - kind: dpo
+    data: {data}  # {rows:,} pairs
+    # epochs: 1
+    # batch_size: 16
+    # beta: 0.1  # The higher it is, the closer the model stays to how it began.
+""",
+    "grpo": """\
+  # Samples several replies to each prompt, and moves toward those that score highest.
+  - kind: grpo
+    data: {data}  # {rows:,} prompts
+    # The data has no pairs to train a reward model on, so name a reward. For example:
+    # reward: {{model: OpenAssistant/reward-model-deberta-v3-large-v2}}
+    # reward: {{function: numeric, args: {{column: answer}}}}
+    # max_new_tokens: 128  # A reply that is cut off here is penalised.
+""",
     "evaluate": """\
   # Compares replies from before and after, on prompts that were held out.
   - kind: evaluate
@@ -59,12 +75,6 @@ STAGES = {
   - kind: merge
 """,
 }
-NO_REWARD = """\
-    # The data has no pairs to train a reward model on, so name a reward. For example:
-    # reward: {model: OpenAssistant/reward-model-deberta-v3-large-v2}
-    # reward: {function: numeric, args: {column: answer}}
-"""
-ONLY_A_REWARD = "    export: reward\n"
 
 Count = Callable[[Source | HubSplit | str], Mapping[str, int]]
 """Gives the usable rows of each kind."""
@@ -90,10 +100,10 @@ class Starter:
 
     @property
     def ready(self) -> bool:
-        return "ppo" not in self.kinds or "reward" in self.kinds
+        return "grpo" not in self.kinds
 
     def summary(self, file: Path) -> str:
-        lacks = "" if self.ready else "\nIts ppo stage has no reward yet. Choose one in the file."
+        lacks = "" if self.ready else "\nIts grpo stage has no reward yet. Choose one in the file."
         return f"Wrote {file}, with the stages {', '.join(self.kinds)}.{lacks}\nNext: onecard plan {quote(str(file))}"
 
 
@@ -109,27 +119,20 @@ def write_job(file: Path, model: str, arguments: Sequence[str], count: Count) ->
 
 
 def draft_job(model: str, data: Sequence[Data]) -> Starter:
-    stages = dict(_stages(data))
+    """With the stages that the dashboard offers for the same files."""
+    pairs, replies, prompts = ([one for one in data if one.kind == kind] for kind in RICHEST_FIRST)
+    on_pairs, on_prompts = ("reward", "ppo") if pairs and prompts else ("dpo", "grpo")
+    training = {kind: own for kind, own in (("sft", replies), (on_pairs, pairs), (on_prompts, prompts)) if own}
+    stages = {kind: _reading(kind, own) for kind, own in training.items()}
+    if all("prompts" in one.rows for one in prompts or pairs or replies):  # Bare text has none to hold out.
+        stages["evaluate"] = STAGES["evaluate"]
+    stages["merge"] = STAGES["merge"]
     return Starter(list(stages), HEAD.format(model=_inline(model)) + "\n".join(stages.values()))
 
 
-def _stages(data: Sequence[Data]) -> Iterator[tuple[str, str]]:
-    pairs, replies, prompts = ([one for one in data if one.kind == kind] for kind in RICHEST_FIRST)
-    prompts = prompts or [one for one in pairs if "prompts" in one.rows]
-    if replies:
-        yield "sft", _reading("sft", replies, "sft")
-    if pairs:
-        yield "reward", _reading("reward", pairs, "preference")
-    if prompts:
-        yield "ppo", _reading("ppo", prompts, "prompts") + ("" if pairs else NO_REWARD)
-    if prompts or any("prompts" in one.rows for one in replies):  # Bare text has no prompts to hold out.
-        yield "evaluate", STAGES["evaluate"]
-    yield "merge", STAGES["merge"] + ("" if replies or prompts else ONLY_A_REWARD)
-
-
-def _reading(stage: str, data: Sequence[Data], kind: str) -> str:
+def _reading(stage: str, data: Sequence[Data]) -> str:
     entries = [one.entry for one in data]
-    rows = sum(one.rows[kind] for one in data)
+    rows = sum(one.rows[one.kind] for one in data)
     return STAGES[stage].format(data=_inline(entries if len(entries) > 1 else entries[0]), rows=rows)
 
 

@@ -38,10 +38,10 @@ def parsed(file):
     ("files", "stages"),
     [
         ("asks pairs chats", "sft:chats reward:pairs ppo:asks evaluate: merge:"),
-        ("pairs", "reward:pairs ppo:pairs evaluate: merge:"),
-        ("chats prose chats", "sft:chats,prose evaluate: merge:"),
-        ("prose", "sft:prose merge:"),
-        ("bare_pairs", "reward:bare_pairs merge:"),
+        ("pairs", "dpo:pairs evaluate: merge:"),
+        ("chats prose chats", "sft:chats,prose merge:"),
+        ("chats", "sft:chats evaluate: merge:"),
+        ("bare_pairs", "dpo:bare_pairs merge:"),
     ],
 )
 def test_the_stages_follow_from_what_the_files_hold(init, files, stages):
@@ -59,7 +59,8 @@ def test_prompts_with_no_pairs_leave_the_reward_to_be_chosen(init):
     assert parsed(file).stages[0].reward[0].function == "numeric"
 
 
-def test_every_setting_in_a_comment_is_the_default(init):
+@pytest.mark.parametrize("files", ["chats pairs asks", "pairs"])
+def test_every_setting_in_a_comment_is_the_default(init, files):
     def settled(job):
         return [job.model_dump(exclude={"stages"})] + [
             one.model_dump()
@@ -69,7 +70,7 @@ def test_every_setting_in_a_comment_is_the_default(init):
             if isinstance(one, Training)
         ]
 
-    draft, file = init("chats", "pairs", "asks")
+    draft, file = init(*files.split())
     plain = parsed(file)
     file.write_text(re.sub(r"(?m)^( *)# (\w+: )", r"\1\2", draft.text))
     assert parsed(file) != plain
