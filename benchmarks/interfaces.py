@@ -18,8 +18,9 @@ import psutil
 
 from onecard.store.home import Home
 from onecard.store.store import Store
-from tests.service.harness import ONECARD, Server
+from tests.service.harness import ONECARD, Server, sft_job
 from tests.service.in_process import paused_job
+from tests.tiny import save_tiny_model
 
 RUNS = 20
 JOBS = 100
@@ -89,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="*", default=[50, 500])
     sizes = parser.parse_args().megabytes
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder)) as server:
+    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), f"--models={folder}") as server:
         store = Store(Home(server.home))
         jobs = [paused_job(store).id for _ in range(JOBS)]
         print(time_command(server, "--help"))
@@ -97,6 +98,10 @@ def main() -> None:
         print(f"The idle server: {server_bytes(server) / MB:.0f} MB")
         for megabytes in sizes:
             print(time_check(server, Path(folder), megabytes, jobs[0]), flush=True)
+        save_tiny_model(Path(folder, "tiny"))
+        write_dataset(small := Path(folder, "small.jsonl"), 10_000)
+        server.client.plan(sft_job(server.client.upload(small)["id"]))
+        print(f"Idle after a plan, which leaves a process with torch loaded: {server_bytes(server) / MB:.0f} MB")
 
 
 if __name__ == "__main__":
