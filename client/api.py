@@ -37,6 +37,8 @@ from onecard.client.transfers import Moved
 from onecard.client.usage import Usage
 
 PAGE_SIZE = 1000
+UPLOAD_BYTES = 2**30
+"""The server's limit. httpx would send the whole of a larger file before it read the refusal."""
 TIMEOUT = httpx.Timeout(60, connect=10)
 CHECK_TIMEOUT = httpx.Timeout(60, connect=10, read=None)
 """The server limits how long a check runs, but the request may first wait behind others."""
@@ -64,6 +66,8 @@ class Client:
         self._http.close()
 
     def upload(self, path: Path | str, columns: Mapping[str, str] | None = None, *, moved: Moved = silently) -> Dataset:
+        if Path(path).stat().st_size > UPLOAD_BYTES:
+            raise ClientError(f"{path} has over {UPLOAD_BYTES // 2**30} GiB. Split it: a stage can read many files.")
         with _Counted(path, moved) as file:
             form = {"data": {"columns": json.dumps(dict(columns or {}))}, "files": {"file": (Path(path).name, file)}}
             return cast(Dataset, self._json("POST", "/v1/datasets", timeout=CHECK_TIMEOUT, **form))

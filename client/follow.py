@@ -23,13 +23,7 @@ if TYPE_CHECKING:
 
 def submit_file(client: "Client", file: Path, screen: Screen, **options: Any) -> Job:
     """Upload the files that a job file names, and queue the job. The options are those of `Client.submit`."""
-
-    def upload(source: Source | HubSplit) -> str:
-        dataset = send(client, source)
-        screen.say(dataset_summary(dataset))
-        return dataset["id"]
-
-    spec = load_job(file, upload)
+    spec = load_job(file, lambda source: send_and_describe(client, source, screen)["id"])
     screen.say("Checking the job against its model and data...")
     try:
         job = _submit(client, spec, options)
@@ -42,7 +36,12 @@ def submit_file(client: "Client", file: Path, screen: Screen, **options: Any) ->
     return job
 
 
-def send(client: "Client", source: Source | HubSplit) -> Dataset:
+def send_and_describe(client: "Client", source: Source | HubSplit, screen: Screen) -> Dataset:
+    screen.say(dataset_summary(dataset := _send(client, source)))
+    return dataset
+
+
+def _send(client: "Client", source: Source | HubSplit) -> Dataset:
     screen = Screen(stderr=True)
     if isinstance(source, HubSplit):
         screen.hint(f"The server is fetching {source.request['hub']}...")
@@ -63,7 +62,7 @@ def _submit(client: "Client", spec: object, options: dict[str, Any]) -> Job:
 
 def plan_file(client: "Client", file: Path, memory: int | None, *, measure: bool) -> Forecast:
     """The server needs the files in order to count their rows, and keeps them for when the job is submitted."""
-    spec = load_job(file, lambda source: send(client, source)["id"])
+    spec = load_job(file, lambda source: _send(client, source)["id"])
     return client.plan(spec, memory=memory, measure=measure)
 
 

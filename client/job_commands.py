@@ -150,12 +150,14 @@ def _server_if_any(doing: str) -> "Client | None":
 
 
 def _count_rows(client: "Client | None", source: Source | HubSplit | str) -> Mapping[str, int]:
-    if client:
-        return (client.dataset(source) if isinstance(source, str) else follow.send(client, source))["rows_by_kind"]
-    with server_extra():
-        from onecard.client.launch.plan import count_here
+    if not client:
+        with server_extra():
+            from onecard.client.launch.plan import count_here
 
-        return count_here(source)
+            return count_here(source)
+    if isinstance(source, str):
+        return client.dataset(source)["rows_by_kind"]
+    return follow.send_and_describe(client, source, Screen(stderr=True))["rows_by_kind"]
 
 
 def _forecast(file: Path, memory: int | None, models: list[Path], *, measure: bool) -> Forecast:

@@ -27,6 +27,7 @@ def show_metrics(steps: Iterable[Event], screen: Screen) -> None:
         size = -(-len(own) // MOST_ROWS)
         runs = [own[start : start + size] for start in range(0, len(own), size)]
         if names:
+            screen.say("")
             screen.table((str(stage), *names), (_row(run, names) for run in runs), figures=True)
 
 

@@ -91,6 +91,8 @@ def dataset_summary(dataset: Dataset) -> str:
     if skipped["count"]:
         lines[0] += f", and {skipped['count']:,} skipped"
         lines += [f"  line {row['line']}: {row['reason']}" for row in skipped["reasons"][:SKIPPED_ROWS_SHOWN]]
+    if unused := dataset["preview"][0].get("unused_columns"):
+        lines.append(f"  Not trained on: {unused}")
     return "\n".join(lines)
 
 

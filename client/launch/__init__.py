@@ -19,7 +19,8 @@ def server_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ClientError(f'This command needs {error.name}. In the checkout, run: pip install ".[server]"') from None
+        advice = 'In the checkout, run: pip install ".[server]"'
+        raise ClientError(f"This command needs the server's libraries, such as {error.name}. {advice}") from None
     except JobError as error:
         raise ClientError(str(error)) from None
 

@@ -125,7 +125,7 @@ def test_metrics_are_shown_by_stage_or_exported(server, finished, tmp_path):
     files = json.loads(server.cli("metrics", finished["id"], "--tensorboard", tmp_path, "--json").stdout)
     assert files == sorted(map(str, tmp_path.glob("*/events.out.tfevents.*")))
     assert len(files) >= 3
-    lines = [line.split() for line in server.cli("metrics", finished["id"]).stdout.splitlines()]
+    lines = [line.split() for line in server.cli("metrics", finished["id"]).stdout.strip().splitlines()]
     assert lines[:2] == [["1-sft", "loss"], ["step", "1", f"{steps[0]['metrics']['loss']:.3f}"]]
     assert ["3-ppo", "loss", "reward", "kl"] in lines
 

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from onecard.client.api import UPLOAD_BYTES, Client
 from onecard.client.cli import app
 from onecard.client.credentials import Credentials, find_credentials, save_credentials
 from onecard.client.errors import ClientError, Refused, Unreachable
@@ -23,7 +24,9 @@ from onecard.client.patience import patiently
 from onecard.client.progress import progress
 from onecard.client.screen import Screen, inert
 from onecard.client.transfers import transfer
+from onecard.client.wording import dataset_summary
 from onecard.pipeline.errors import JobError
+from onecard.server.gate import UPLOAD_LIMIT
 from onecard.server.routes import plans
 
 LOCAL = Credentials("http://127.0.0.1:1", "the admin's")
@@ -125,7 +128,7 @@ def test_a_long_stage_is_shown_as_the_means_of_ten_runs_of_steps(capsys):
     steps = [{"stage": "1-sft", "step": step, "metrics": {"loss": step}} for step in range(1, 96)]
     steps[-1]["metrics"]["eval_loss"] = 0.5
     show_metrics(steps, Screen())
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    lines = [line.split() for line in capsys.readouterr().out.strip().splitlines()]
     assert (len(lines), lines[1], lines[-1]) == (
         11,
         ["steps", "1-10", "5.500", "-"],
@@ -158,6 +161,19 @@ def test_every_command_that_ends_takes_json():
     commands = typer.main.get_command(app).commands
     plain = {name for name, command in commands.items() if not any("--json" in one.opts for one in command.params)}
     assert plain == {"serve", "demo"}
+
+
+def test_a_file_that_the_server_would_refuse_for_its_size_is_not_sent(tmp_path):
+    assert UPLOAD_BYTES == UPLOAD_LIMIT
+    with (tmp_path / "large.csv").open("wb") as file:
+        file.truncate(UPLOAD_LIMIT + 1)
+    with pytest.raises(ClientError, match=r"large\.csv has over 1 GiB"):
+        Client(LOCAL).upload(tmp_path / "large.csv")
+
+
+def test_an_upload_names_the_columns_that_are_not_trained_on():
+    dataset = {"name": "a.csv", "rows": 1, "rows_by_kind": {"prompts": 1}, "skipped": {"count": 0}}
+    assert dataset_summary(dataset | {"preview": [{"unused_columns": "'reply'"}]}).endswith("Not trained on: 'reply'")
 
 
 def test_sizes_need_a_unit():
