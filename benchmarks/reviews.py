@@ -33,8 +33,9 @@ class Side:
     ppo_settings: dict
 
 
-# TRL's critic is a model of its own, started from the reward model.
-SIDES = Side("onecard", _onecard, "adapter", {}), Side("trl", measure_peer, "model", {"critic": "adapter"})
+TRLS_OWN = {"critic": "adapter", "beta": 0.05}
+"""Its critic is a model of its own, started from the reward model, and this is its default beta."""
+SIDES = Side("onecard", _onecard, "adapter", {}), Side("trl", measure_peer, "model", TRLS_OWN)
 
 
 @dataclass(frozen=True)
