@@ -74,12 +74,15 @@ def poll(server: Server, job_id: str, every: float, seconds: float) -> list[floa
 
 
 def time_polls(server: Server, jobs: list[str], clients: int, every: float, seconds: float) -> str:
+    api = server.process_of("onecard.server")
+    before = sum(api.cpu_times()[:2])
     with ThreadPoolExecutor(clients) as pool:
         each = pool.map(lambda number: poll(server, jobs[number % len(jobs)], every, seconds), range(clients))
         waits = [1000 * wait for own in each for wait in own]
     centiles = statistics.quantiles(waits, n=100)
     figures = ", ".join(f"p{centile} {centiles[centile - 1]:.1f} ms" for centile in (50, 95, 99))
-    return f"{len(waits) / seconds:.0f} a second, {figures}"
+    cost = 1000 * (sum(api.cpu_times()[:2]) - before) / len(waits)
+    return f"{len(waits) / seconds:.0f} a second, {figures}, {cost:.1f} ms of the API's CPU each"
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ from onecard.client.credentials import local_credentials
 from onecard.client.errors import Unreachable
 from onecard.client.records import ENDED
 from onecard.pipeline.protocol import StageFolder
-from onecard.worker.worker import MOST_CRASHES
+from onecard.worker.runner import MOST_CRASHES
 from tests.service.harness import ONECARD, is_gone, wait_for, write_rows
 from tests.tiny import save_tiny_model
 from tests.workbench import conversations, pairs, prompts

@@ -43,6 +43,9 @@ def serve(
     slice_minutes: Annotated[
         float, typer.Option(min=0.01, max=10**6, help="A job gives way after this long, if it is another's turn.")
     ] = 15,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run stages on the Ray cluster whose dashboard is here.")
+    ] = None,
 ) -> None:
     """Start the API and the worker."""
     with server_extra():
@@ -58,6 +61,7 @@ def serve(
             disk_floor=disk_floor,
             stall_minutes=stall_minutes,
             slice_minutes=slice_minutes,
+            ray=ray,
         )
 
 

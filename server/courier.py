@@ -11,7 +11,7 @@ import httpx
 import standardwebhooks
 
 from onecard.server.notices import payload
-from onecard.store.card import read_reading
+from onecard.store.card import read_readings
 from onecard.store.errors import NotFound
 from onecard.store.store import Store
 from onecard.store.webhook import MOST_TRIES, OutboxRow, WebhookRow
@@ -36,7 +36,7 @@ def deliver_forever(store: Store) -> NoReturn:
 
 def deliver_next(store: Store, now: float) -> bool:
     """Whether a notice was due."""
-    store.webhook.collect(read_reading(store.home))
+    store.webhook.collect(*read_readings(store.home))
     if (message := store.webhook.due(now)) is None:
         return False
     with suppress(NotFound):

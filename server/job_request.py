@@ -14,7 +14,7 @@ from onecard.server.locating import locate
 from onecard.server.models import Places
 from onecard.server.pins import Pin, fresh_pin
 from onecard.server.planning import Planning, card_with
-from onecard.store.card import read_reading
+from onecard.store.card import read_readings
 from onecard.store.errors import NotFound
 from onecard.store.tables import UserRow
 
@@ -38,13 +38,13 @@ def planning_for(
         files = {row.id: store.datasets.file(row) for row in datasets}
     except NotFound as error:
         raise JobError(str(error)) from None
-    card = card_with(memory, read_reading(store.home))
+    cards = [card for card in read_readings(store.home) if card.answered]
     places = Places(folders=service.model_folders, pin=partial(pin, store.cache), private=store.home.jobs)
     return Planning(
         job=job,
         inputs=locate(job, places, partial(find_earlier, store, caller), files, store.home),
         rows={row.id: row.report.rows_by_kind for row in datasets},
-        card=card,
+        cards=cards if memory is None else [card_with(memory, cards[0])],
         cache=store.cache,
-        pace=store.paces.of(card.name),
+        pace_of=store.paces.of,
     )

@@ -34,6 +34,7 @@ class JobView(BaseModel):
     model: str
     status: Status
     stopping: bool
+    card: str | None
     stages: list[StageView]
     trial: bool
     priority: int
@@ -73,6 +74,7 @@ class Viewer:
             model=job.spec.model,
             status=status,
             stopping=status != job.state,
+            card=job.card,
             stages=stages,
             trial=job.trial,
             priority=job.priority,
@@ -99,8 +101,10 @@ class Viewer:
     def _reason(self, job: JobRow, place: int) -> str:
         if admin := self.outlook.drained_by:
             return f"the card, which {admin} has drained"
-        running = self.outlook.running
-        reasons = [f"{running} to leave the card"] if running and running != job.id else []
+        running = [other for other in self.outlook.running if other != job.id]
+        reasons = [f"{other} to leave the card" for other in running]
+        if len(running) > 1:
+            reasons = [f"one of {len(running)} running jobs to leave its card"]
         if place > 1:
             reasons.append(f"{place - 1} ahead in the queue")
         return job.shortage or ", and ".join(reasons) or "the worker to start it"

@@ -5,6 +5,7 @@ import re
 from datetime import UTC, datetime
 from html import escape
 
+from onecard.store.card import LOCAL
 from onecard.store.webhook import Notice
 
 LONGEST_QUOTE = 200
@@ -19,15 +20,20 @@ TEXTS = {
     "card.back": "The card ({name}) is back.",
     "webhook.test": "This is a test of onecard's webhook.",
 }
+IN_A_CLUSTER = {
+    "card.lost": "The card {id} ({name}) is lost, so it gets no job until it is back. {cause}",
+    "card.back": "The card {id} ({name}) is back.",
+}
 
 
 def payload(notice: Notice) -> bytes:
     words = notice.data | {"name": notice.data.get("name") or notice.data.get("model")}
+    texts = TEXTS if notice.data.get("id") == LOCAL else TEXTS | IN_A_CLUSTER
     body = {
         "type": notice.type,
         "timestamp": datetime.fromtimestamp(notice.time, UTC).isoformat(),
         "data": notice.data,
-        "text": TEXTS[notice.type].format_map({key: _inert(value or "") for key, value in words.items()}),
+        "text": texts[notice.type].format_map({key: _inert(value or "") for key, value in words.items()}),
         "mrkdwn": False,
     }
     return json.dumps(body).encode()

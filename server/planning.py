@@ -1,7 +1,8 @@
 """Gathers what the planner needs to know of a job, from the cache where it can, and asks it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from onecard.pipeline.checks import CheckJob, CheckModels, DataReport, JobReport, ModelsReport, gather_facts
@@ -15,6 +16,7 @@ from onecard.pipeline.protocol import Card
 from onecard.pipeline.spec import DataKind, Job, Reading
 from onecard.server.checks import run_check
 from onecard.store.cache import Cache, Entry
+from onecard.store.fit import card_to_settle_for, kind_of
 
 TYPICAL_GPU = Card(device="cuda", name="a typical Ampere GPU", budget_bytes=0, capability=(8, 6))
 
@@ -50,9 +52,22 @@ class Planning:
     inputs: Inputs
     rows: dict[str, dict[DataKind, int]]
     """By dataset, for each kind that it serves."""
-    card: Card
+    cards: Sequence[Card]
     cache: Cache
-    pace: Mapping[str, float] = field(default_factory=dict)
+    pace_of: Callable[[str], Mapping[str, float]] = lambda _: {}
+    """By the card's name."""
+
+    @cached_property
+    def card(self) -> Card:
+        """The one that the job is planned for, and that settles its `auto`s."""
+        if len(kinds := list(dict.fromkeys(map(kind_of, self.cards)))) == 1:
+            return kinds[0]
+        facts = replace(gather_facts(self._shapes(), self.inputs, {}), rows=self._rows_read())
+        return card_to_settle_for(self.job, facts, kinds)
+
+    @cached_property
+    def pace(self) -> Mapping[str, float]:
+        return self.pace_of(self.card.name)
 
     def known_plan(self, *, measure: bool) -> PlanView | None:
         """None if it would take a check."""
@@ -68,10 +83,7 @@ class Planning:
         if measure and self._can_measure():
             report = self._check(submitting=False)
             return self._view(report.facts.shapes, report.data)
-        entries, folders = self._shape_entries(), self.inputs.models
-        read = run_check(CheckModels(locations=[folders[name] for name in entries]), ModelsReport).shapes
-        shapes = {name: entry.write(read[folders[name]]) for name, entry in entries.items()}
-        return self._view(shapes, _known(self._report_entries()))
+        return self._view(self._shapes(), _known(self._report_entries()))
 
     def accept(self) -> tuple[JobReport, Forecast]:
         """The whole check that a job passes before it runs."""
@@ -91,6 +103,13 @@ class Planning:
         for index, data in report.data.items():
             reports[index].write(data)
         return report
+
+    def _shapes(self) -> Shapes:
+        entries, folders = self._shape_entries(), self.inputs.models
+        if len(known := _known(entries)) == len(entries):
+            return known
+        read = run_check(CheckModels(locations=[folders[name] for name in entries]), ModelsReport).shapes
+        return {name: entry.write(read[folders[name]]) for name, entry in entries.items()}
 
     def _view(self, shapes: Shapes, reports: Mapping[int, DataReport]) -> PlanView:
         facts = replace(gather_facts(shapes, self.inputs, reports), rows=self._rows_read())

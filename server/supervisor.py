@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.protocol import STOP_SECONDS
 from onecard.server.child import Child, say
-from onecard.store.card import CardReading, read_reading
+from onecard.store.card import LOCAL, CardReading, read_readings
 from onecard.store.drafts import write_whole
 from onecard.store.errors import Unavailable
 from onecard.store.home import Home
@@ -32,7 +32,7 @@ class ServeOptions:
     port: int
     models: Sequence[Path]
     slice_minutes: float
-    worker: Mapping[str, float | None]
+    worker: Mapping[str, str | float | None]
     """Options that only the worker reads, by name."""
 
 
@@ -65,7 +65,7 @@ class Supervisor:
             api = self._start_api(listener)
             stack.callback(self._stop, api)
             stack.callback(self._home.url.unlink, missing_ok=True)
-            self._announce(_url(listener), read_reading(self._home))
+            self._announce(_url(listener), read_readings(self._home))
             while not self._signals:
                 api.revive()
                 worker.revive()
@@ -124,12 +124,9 @@ class Supervisor:
         arguments = [str(self._home.path), f"--socket={listener.fileno()}", *models]
         return Child("onecard.server", arguments, inherits=[listener.fileno()])
 
-    def _announce(self, url: str, card: CardReading) -> None:
-        device = card.name if card.device == "cuda" else "No GPU found: jobs run on the CPU"
-        headroom = f" and {card.headroom_bytes / 2**30:.1f} GiB of headroom" if card.headroom_bytes else ""
-        say(f"{device}, with a budget of {card.budget_bytes / 2**30:.1f} GiB{headroom}.")
-        if card.lost:
-            say(f"The card is lost, so jobs wait until it is back. {card.lost}")
+    def _announce(self, url: str, cards: list[CardReading]) -> None:
+        for card in cards:
+            say(_in_words(card))
         say(f"The admin's token is in {self._home.admin_token}")
         say(f"Serving at {url}")
         write_whole(self._home.url, url.encode())
@@ -143,6 +140,16 @@ class Supervisor:
     def _wait(self, until: Callable[[], bool]) -> None:
         while not until():
             time.sleep(POLL_SECONDS)
+
+
+def _in_words(card: CardReading) -> str:
+    headroom = f" and {card.headroom_bytes / 2**30:.1f} GiB of headroom" if card.headroom_bytes else ""
+    size = f"with a budget of {card.budget_bytes / 2**30:.1f} GiB{headroom}"
+    if card.id != LOCAL:
+        return f"{card.id} is lost. {card.lost}" if card.lost else f"{card.id}: {card.name}, {size}."
+    device = card.name if card.device == "cuda" else "No GPU found: jobs run on the CPU"
+    lost = f"\nThe card is lost, so jobs wait until it is back. {card.lost}" if card.lost else ""
+    return f"{device}, {size}.{lost}"
 
 
 def _acquire(lock: BaseFileLock) -> bool:

@@ -1,15 +1,20 @@
-"""The worker's latest look at the card. It changes every few seconds, so it is a file and not a row."""
+"""The worker's latest look at each card. It changes every few seconds, so it is a file and not a row."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from pydantic import TypeAdapter
 
 from onecard.pipeline.memory.footprint import GIB
 from onecard.pipeline.protocol import Card, publish
 from onecard.pipeline.record import Record
 from onecard.store.drafts import write_whole
+from onecard.store.errors import NotFound
 from onecard.store.home import Home
 
 HOLDERS_NAMED = 3
+LOCAL = "local"
+"""The id of the server's own card."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,7 @@ class Holder(Record):
 class CardReading(Card):
     """Its budget and `host_bytes` are those of a quiet machine, so what runs now never gets a job refused."""
 
+    id: str = LOCAL
     headroom_bytes: int
     total_bytes: int
     free_bytes: int
@@ -49,6 +55,14 @@ class CardReading(Card):
     def spare_bytes(self) -> int:
         return max(0, self.free_bytes - self.headroom_bytes)
 
+    @property
+    def answered(self) -> bool:
+        """If it never has, nothing is known of it but why it is lost."""
+        return self.total_bytes > 0
+
+
+_READINGS = TypeAdapter(list[CardReading])
+
 
 def held_by(holders: Iterable[Holder]) -> str:
     largest = sorted(holders, key=lambda holder: -(holder.bytes or 0))[:HOLDERS_NAMED]
@@ -57,17 +71,26 @@ def held_by(holders: Iterable[Holder]) -> str:
     )
 
 
-def write_reading(home: Home, reading: CardReading) -> None:
-    write_whole(home.card, reading.model_dump_json().encode())
+def write_reading(home: Home, *readings: CardReading) -> None:
+    write_whole(home.card, _READINGS.dump_json(list(readings)))
 
 
-def read_reading(home: Home) -> CardReading:
-    return CardReading.model_validate_json(home.card.read_bytes())
+def read_readings(home: Home) -> list[CardReading]:
+    """In the order of their ids."""
+    return _READINGS.validate_json(home.card.read_bytes())
 
 
-def remember_gpu(home: Home, reading: CardReading) -> None:
-    write_whole(home.gpu, reading.model_dump_json().encode(), publish)
+def read_reading(home: Home, card: str | None = None) -> CardReading:
+    """Of that card, or else of the first that has answered."""
+    readings = read_readings(home)
+    if found := next((one for one in readings if (one.answered if card is None else one.id == card)), None):
+        return found
+    raise NotFound(f"There is no card {str(card)[:100]!r}. The cards are {', '.join(one.id for one in readings)}.")
 
 
-def remembered_gpu(home: Home) -> CardReading | None:
-    return CardReading.model_validate_json(home.gpu.read_bytes()) if home.gpu.exists() else None
+def remember_cards(home: Home, readings: Iterable[CardReading]) -> None:
+    write_whole(home.gpu, _READINGS.dump_json(list(readings)), publish)
+
+
+def remembered_cards(home: Home) -> dict[str, CardReading]:
+    return {one.id: one for one in _READINGS.validate_json(home.gpu.read_bytes())} if home.gpu.exists() else {}

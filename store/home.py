@@ -29,7 +29,7 @@ class Home:
 
     @property
     def gpu(self) -> Path:
-        """A reading of the GPU that this home has had. While it is here, no job runs on the CPU."""
+        """Readings of the cards that this home has had, other than its own CPU. Jobs wait for those to be back."""
         return self.path / "gpu.json"
 
     @property
@@ -39,6 +39,11 @@ class Home:
     @property
     def jobs(self) -> Path:
         return self.path / "jobs"
+
+    @property
+    def nodes(self) -> Path:
+        """Where the worker and a cluster's nodes leave word for each other: among the jobs, which they share."""
+        return self.jobs / ".nodes"
 
     @property
     def rewards(self) -> Path:

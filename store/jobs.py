@@ -14,6 +14,7 @@ from onecard.pipeline.inputs import Inputs
 from onecard.pipeline.memory.forecast import Forecast, StageForecast
 from onecard.pipeline.protocol import Result, publish
 from onecard.pipeline.spec import Job, Training
+from onecard.store.card import LOCAL
 from onecard.store.database import Database
 from onecard.store.drafts import write_whole
 from onecard.store.errors import Conflict, NotFound
@@ -113,12 +114,13 @@ class Jobs:
         with self.database.read() as session:
             return list(session.scalars(select(JobRow).where(JobRow.state == "queued").order_by(JobRow.number)))
 
-    def claim(self, job_id: str) -> JobRow | None:
+    def claim(self, job_id: str, card: str = LOCAL, turn_seconds: float = 0) -> JobRow | None:
         """Start this job, if it is still queued."""
         with self.database.write.begin() as session:
             job = session.scalar(select(JobRow).filter_by(id=job_id, state="queued"))
             if job:
                 _apply(session, job, "start")
+                job.card, job.turn_seconds = card, turn_seconds
             return job
 
     def hold(self, job_id: str, shortage: str | None) -> None:
@@ -222,7 +224,7 @@ def _apply(session: Session, job: JobRow, action: Action, error: str | None = No
     before, job.state = job.state, TRANSITIONS[action][job.state]
     if status_of(job.state) == status_of(before):
         return
-    job.error, job.shortage, job.disk_bytes = error, None, None
+    job.error, job.shortage, job.disk_bytes, job.card = error, None, None, None
     job.finished_at = time.time() if job.state in ENDED else None
     if job.state == "queued":
         job.queued_at = time.time()

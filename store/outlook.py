@@ -2,8 +2,11 @@
 
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from onecard.store.card import read_readings
+from onecard.store.home import Home
 from onecard.store.queue import Queue
 from onecard.store.rehearsal import Rehearsal
 from onecard.store.reservations import RESERVED, Reservations
@@ -20,15 +23,15 @@ class Prospect:
 
 @dataclass(frozen=True, kw_only=True)
 class Outlook:
-    running: str | None
+    running: list[str]
     drained_by: str | None
     waiting: dict[str, Prospect]
     """In the order of their places."""
 
 
 class Outlooks:
-    def __init__(self, queue: Queue, reservations: Reservations) -> None:
-        self._queue, self._reservations = queue, reservations
+    def __init__(self, home: Home, queue: Queue, reservations: Reservations) -> None:
+        self._home, self._queue, self._reservations = home, queue, reservations
         self._lock = threading.Lock()
         self._latest: Outlook | None = None
         self._version, self._fresh_until = 0, 0.0
@@ -55,11 +58,18 @@ class Outlooks:
         claims = [
             replace(claim, queued_at=max(claim.queued_at, reserved_until)) if job in shortages else claim
             for job, claim in standing.claims.items()
-            if shortages.get(job, RESERVED).startswith(RESERVED) or job == standing.running
+            if shortages.get(job, RESERVED).startswith(RESERVED) or job in standing.running
         ]
-        rehearsal = Rehearsal(claims, standing.shares, standing.now, standing.slice_seconds, running=standing.running)
-        starts = rehearsal.starts()
+        running = standing.running
+        starts = Rehearsal(
+            claims, standing.shares, standing.now, standing.slice_seconds, cards=self._cards(), running=running
+        ).starts()
         held = sorted(standing.claims.values(), key=lambda claim: (-claim.priority, claim.place))
-        order = dict.fromkeys([*starts, *(claim.job for claim in held if claim.job != standing.running)])
+        order = dict.fromkeys([*starts, *(claim.job for claim in held if claim.job not in running)])
         waiting = {job: Prospect(place, None if drained_by else starts.get(job)) for place, job in enumerate(order, 1)}
-        return Outlook(running=standing.running, drained_by=drained_by, waiting=waiting)
+        return Outlook(running=list(running), drained_by=drained_by, waiting=waiting)
+
+    def _cards(self) -> int:
+        with suppress(OSError):  # No worker has looked yet.
+            return max(1, sum(not card.lost for card in read_readings(self._home)))
+        return 1

@@ -1,7 +1,7 @@
-"""Whose turn it is, as a pure function of plain data. docs/turns.md gives the rules in words."""
+"""Whose turn it is on a card, as a pure function of plain data. docs/turns.md gives the rules in words."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -40,6 +40,8 @@ class Share:
     """Of their latest turn."""
     reserved: float = 0
     """What their reservations add to their recent time."""
+    cards: int = 0
+    """How many they hold, beside the one that is being given out."""
 
     def recent(self, now: float) -> float:
         return self.seconds * fading(now - self.left_at) + self.reserved
@@ -66,6 +68,12 @@ def faded(start: float, end: float, now: float) -> float:
     return (fading(now - end) - fading(now - start)) * HALF_LIFE / math.log(2)
 
 
+def holding(shares: Mapping[str, Share], owners: Iterable[str]) -> dict[str, Share]:
+    """The shares, while each of the other cards is held by one of these people."""
+    held = {owner: replace(shares.get(owner, Share()), cards=count) for owner, count in Counter(owners).items()}
+    return {**shares, **held}
+
+
 def next_turn(claims: Iterable[Claim], shares: Mapping[str, Share], now: float, slice_seconds: float) -> Turn | None:
     """A job that has the card keeps it for the slice, and then claims it like any other, as if queued just now."""
     by_owner = defaultdict(list)
@@ -75,14 +83,15 @@ def next_turn(claims: Iterable[Claim], shares: Mapping[str, Share], now: float, 
     if not people:
         return None
     top = max(person.priority for person in people)
-    rivals = [person for person in people if person.priority == top]
+    fewest = min(person.share.cards for person in people if person.priority == top)
+    rivals = [person for person in people if (person.priority, person.share.cards) == (top, fewest)]
     longest_wait = min(person.waiting_since for person in rivals)
-    last_left = max((share.left_at for share in shares.values()), default=0)
+    last_left = max((share.left_at for share in shares.values() if not share.cards), default=0)
 
     def carries_on(person: _Person) -> bool:
         rest = slice_seconds - person.share.turn_seconds
         useful = min(person.claim.seconds_left, USEFUL_PART * slice_seconds)
-        return len(people) > 1 and person.share.left_at == last_left and rest > useful
+        return len(people) > 1 and not fewest and person.share.left_at == last_left and rest > useful
 
     # Nobody begins a second turn while someone who waited through their last one still waits.
     allowed = [person for person in rivals if person.share.left_at <= longest_wait or carries_on(person)]

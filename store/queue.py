@@ -1,11 +1,11 @@
 """What the policy goes by, and the ways in which people change it: shares, priorities, order and the drain."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sqlalchemy import select, update
-from sqlalchemy.orm import Session, load_only
+from sqlalchemy.orm import Session, lazyload, load_only
 
 from onecard.store.database import Database
 from onecard.store.errors import Conflict
@@ -22,8 +22,9 @@ class Standing:
     """One look at the queue."""
 
     claims: dict[str, Claim]
-    """Of the queued jobs, whether or not they can start, and of the running one."""
-    running: str | None
+    """Of the queued jobs, whether or not they can start, and of the running ones."""
+    running: dict[str, float]
+    """Each such job's time in its turn."""
     shares: dict[str, Share]
     now: float
     slice_seconds: float
@@ -35,12 +36,13 @@ class Queue:
 
     def standing(self) -> Standing:
         columns = JobRow.id, JobRow.owner, JobRow.state, JobRow.priority, JobRow.place, JobRow.queued_at
+        only = load_only(*columns, JobRow.seconds_run, JobRow.turn_seconds)
         with self.database.read() as session:
-            jobs = session.scalars(select(JobRow).where(IN_LINE).options(load_only(*columns, JobRow.seconds_run))).all()
+            jobs = session.scalars(select(JobRow).where(IN_LINE).options(only)).all()
             now = time.time()
             return Standing(
                 claims={job.id: _claim(job, now) for job in jobs},
-                running=next((job.id for job in jobs if job.state in ON_CARD), None),
+                running={job.id: job.turn_seconds for job in jobs if job.state in ON_CARD},
                 shares=_shares(session, now),
                 now=now,
                 slice_seconds=session.scalars(select(QueueRow.slice_seconds)).one(),
@@ -52,18 +54,17 @@ class Queue:
         with self.database.read() as session:
             return list(session.execute(query).tuples())
 
-    def begin_turn(self, owner: str, seconds_had: float) -> None:
+    def charge(self, seconds: Mapping[str, float]) -> None:
+        """Each of these jobs has had a card for so many of the last seconds."""
+        only = load_only(JobRow.id, JobRow.owner, JobRow.seconds_run, JobRow.turn_seconds), lazyload(JobRow.stages)
         with self.database.write.begin() as session:
-            session.execute(update(ShareRow).filter_by(owner=owner).values(turn_seconds=seconds_had))
-
-    def charge(self, job: JobRow, seconds: float) -> None:
-        """The job has had the card for the last `seconds`."""
-        with self.database.write.begin() as session:
-            share = _share(session.get(ShareRow, job.owner)).after(seconds, time.time())
-            session.merge(
-                ShareRow(owner=job.owner, seconds=share.seconds, left_at=share.left_at, turn_seconds=share.turn_seconds)
-            )
-            session.execute(update(JobRow).filter_by(id=job.id).values(seconds_run=JobRow.seconds_run + seconds))
+            now, rows = time.time(), {row.owner: row for row in session.scalars(select(ShareRow))}
+            for job in session.scalars(select(JobRow).where(JobRow.id.in_(seconds)).options(*only)).all():
+                job.seconds_run += seconds[job.id]
+                job.turn_seconds += seconds[job.id]
+                share = _share(rows.get(job.owner)).after(seconds[job.id], now)
+                session.add(row := rows.setdefault(job.owner, ShareRow(owner=job.owner)))
+                row.seconds, row.left_at, row.turn_seconds = share.seconds, now, job.turn_seconds
 
     def set_priority(self, job_id: str, priority: int) -> JobRow:
         with self.database.write.begin() as session:

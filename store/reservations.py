@@ -9,6 +9,7 @@ from sqlalchemy.orm import Session
 
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.footprint import GIB
+from onecard.store.card import CardReading
 from onecard.store.database import Database
 from onecard.store.errors import Conflict, NotFound
 from onecard.store.tables import ReservationRow, UserRow
@@ -27,21 +28,23 @@ RESERVED = "reserved memory"
 class Reservations:
     database: Database
 
-    def add(self, user: UserRow, size: int, seconds: float, budget: int) -> ReservationRow:
-        """It takes the place of the one that they have."""
+    def add(self, user: UserRow, size: int, seconds: float, card: CardReading) -> ReservationRow:
+        """It takes the place of the one that they have, on whichever card."""
         if user.max_jobs == 0:
             raise JobError(f"{user.name} may run no jobs, and so cannot reserve the card either. Ask an admin.")
-        now = time.time()
+        now, budget = time.time(), card.budget_bytes
         with self.database.write.begin() as session:
             session.execute(delete(ReservationRow).where(ReservationRow.ends_at < now - KEPT_SECONDS))
             active = _active(session, now)
             if size > budget:
                 raise JobError(f"The card's whole budget is {budget / GIB:.2f} GiB. Reserve no more than that.")
-            if size > (left := budget - sum(row.bytes for row in active if row.owner != user.name)):
+            others = sum(row.bytes for row in active if row.owner != user.name and row.card == card.id)
+            if size > (left := budget - others):
                 raise Conflict(f"Others have reserved all but {max(left, 0) / GIB:.2f} GiB. `onecard queue` shows who.")
             new = ReservationRow(
                 id=f"res-{secrets.token_hex(5)}",
                 owner=user.name,
+                card=card.id,
                 bytes=size,
                 part=size / budget,
                 created_at=now,
@@ -49,8 +52,9 @@ class Reservations:
                 ready=False,
             )
             if old := next((row for row in active if row.owner == user.name), None):
-                # What their notebook has taken since still counts as part of it.
-                old.ends_at, new.spare_bytes, new.ready = now, old.spare_bytes, old.ready and size <= old.bytes
+                old.ends_at = now
+                if old.card == card.id:  # What their notebook has taken since still counts as part of it.
+                    new.spare_bytes, new.ready = old.spare_bytes, old.ready and size <= old.bytes
             if not user.admin:
                 _require_within_day(session, new, seconds)
             session.add(new)

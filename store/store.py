@@ -32,7 +32,7 @@ class Store:
         self.jobs = Jobs(database, home)
         self.queue = Queue(database)
         self.reservations = Reservations(database)
-        self.outlooks = Outlooks(self.queue, self.reservations)
+        self.outlooks = Outlooks(home, self.queue, self.reservations)
         self.reuse = Reuse(database, home)
         self.history = History(database, home)
         self.paces = Paces(database)

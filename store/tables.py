@@ -115,6 +115,7 @@ class StageRow(Base):
     crashes: Mapped[int] = mapped_column(default=0)
     """Since `saved_step` last rose, or someone resumed the job."""
     card: Mapped[str | None]
+    """The name of the model of card that last ran it."""
     resumed_after: Mapped[int] = mapped_column(default=0)
     """The step after which its latest process began."""
     planned_step_seconds: Mapped[float] = mapped_column(default=0)
@@ -168,6 +169,10 @@ class JobRow(Base):
     queued_at: Mapped[float] = mapped_column(default=time.time)
     """When it last joined the queue."""
     seconds_run: Mapped[float] = mapped_column(default=0)
+    card: Mapped[str | None]
+    """The id of the one that it has now."""
+    turn_seconds: Mapped[float] = mapped_column(default=0)
+    """How much of its slice on that card has gone."""
     trial: Mapped[bool] = mapped_column(default=False)
     reuse: Mapped[bool] = mapped_column(default=True)
     """Whether it may take stages that earlier jobs have run."""
@@ -215,6 +220,7 @@ class ReservationRow(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     owner: Mapped[str] = mapped_column(ForeignKey("users.name"))
+    card: Mapped[str]
     bytes: Mapped[int]
     part: Mapped[float]
     """Of the budget."""

@@ -7,10 +7,11 @@ at any moment loses none and doubles none.
 import base64
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import JSON, delete, func, select
 from sqlalchemy.orm import Mapped, Session, mapped_column
 
 from onecard.pipeline.record import Record
@@ -43,8 +44,8 @@ class WebhookRow(Base):
     url: Mapped[str]
     secret: Mapped[str]
     last_event: Mapped[int]
-    card_lost: Mapped[bool]
-    """As last reported."""
+    cards_lost: Mapped[list[str]] = mapped_column(JSON)
+    """Their ids, as last reported."""
     last_error: Mapped[str | None]
 
 
@@ -68,7 +69,7 @@ class Webhook:
     def set(self, url: str) -> WebhookRow:
         """With a new secret. Notices that wait go to the new URL; jobs that ended with no webhook are not reported."""
         with self.database.write.begin() as session:
-            hook = _hook(session) or WebhookRow(last_event=_last_event(session), card_lost=False)
+            hook = _hook(session) or WebhookRow(last_event=_last_event(session), cards_lost=[])
             hook.url, hook.last_error = url, None
             hook.secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
             session.add(hook)
@@ -89,16 +90,16 @@ class Webhook:
         with self.database.read() as session:
             return session.scalar(select(func.count(OutboxRow.id))) or 0
 
-    def collect(self, card: CardReading) -> None:
+    def collect(self, *cards: CardReading) -> None:
         """Put what has happened in the outbox. Takes the write lock only if there is something to write."""
         with self.database.read() as session:
             hook = _hook(session)
-            if not hook or not (_news(session, hook, card) or _last_event(session) > hook.last_event + EVENTS_PASSED):
+            if not hook or not (_news(session, hook, cards) or _last_event(session) > hook.last_event + EVENTS_PASSED):
                 return
         with self.database.write.begin() as session:
             if hook := _hook(session):
-                session.add_all(map(outgoing, _news(session, hook, card)))
-                hook.last_event, hook.card_lost = _last_event(session), bool(card.lost)
+                session.add_all(map(outgoing, _news(session, hook, cards)))
+                hook.last_event, hook.cards_lost = _last_event(session), [card.id for card in cards if card.lost]
 
     def due(self, now: float) -> OutboxRow | None:
         with self.database.read() as session:
@@ -123,7 +124,7 @@ def _last_event(session: Session) -> int:
     return session.scalar(select(func.max(EventRow.id))) or 0
 
 
-def _news(session: Session, hook: WebhookRow, card: CardReading) -> list[Notice]:
+def _news(session: Session, hook: WebhookRow, cards: Iterable[CardReading]) -> list[Notice]:
     changes = session.execute(
         select(EventRow, JobRow)
         .join(JobRow, JobRow.id == EventRow.job_id)
@@ -138,7 +139,8 @@ def _news(session: Session, hook: WebhookRow, card: CardReading) -> list[Notice]
         )
         for event, job in changes
     ]
-    if bool(card.lost) != hook.card_lost:
-        data = {"name": card.name, "cause": card.lost}
-        notices.append(Notice(type="card.lost" if card.lost else "card.back", time=time.time(), data=data))
+    for card in cards:
+        if bool(card.lost) != (card.id in hook.cards_lost):
+            data = {"id": card.id, "name": card.name, "cause": card.lost}
+            notices.append(Notice(type="card.lost" if card.lost else "card.back", time=time.time(), data=data))
     return notices

@@ -10,10 +10,11 @@ from onecard.pipeline.memory.footprint import GIB, MIB
 from onecard.pipeline.memory.forecast import least_card
 from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.memory.planner import Planner, shortfall
-from onecard.pipeline.memory.workload import Workload, workload_of
+from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.protocol import Card, Failed, Noted
 from onecard.pipeline.spec import Job, Reading
-from onecard.store.card import CardReading, Holder, held_by
+from onecard.store.card import LOCAL, CardReading, Holder, held_by
+from onecard.store.fit import Fit
 from onecard.store.reservations import RESERVED
 
 NOISE = 64 * MIB
@@ -60,9 +61,10 @@ def runs_alike(job: Job, index: int, facts: Facts, card: Card, budget: int) -> b
     return Planner(work, card).fastest() == Planner(work, other).fastest()
 
 
-def lost_card(cause: str) -> str:
+def lost_card(cause: str, card_id: str = LOCAL) -> str:
     """Follows the words "waiting for"."""
-    return f"the card, which is lost. {cause.removesuffix('.')}"
+    what = "the card, which" if card_id == LOCAL else f"a card that it fits. {card_id}"
+    return f"{what} is lost. {cause.removesuffix('.')}"
 
 
 def crowded_out(failure: Failed, given: Card, reading: CardReading) -> str | None:
@@ -124,21 +126,19 @@ class _Admission:
         return self._wait("host", need, reading.host_free_bytes, self.host_holders())
 
     def _will_do(self, card: Card) -> bool:
-        if not isinstance(self.job.stages[self.index], Reading):
-            return not shortfall(*least_card(self.job, self.index, self.facts, card), card)
-        # A stage keeps its plan to the end, and streaming is so slow that waiting is likely to be quicker.
-        return Planner(self._work, card).can_fit(streaming=self._always_streams)
+        # A stage keeps its plan to the end, so it waits for memory sooner than it streams.
+        return self._fit.fits(card, streaming=self._always_streams)
 
     def _plan(self, card: Card) -> Plan | None:
-        return Planner(self._work, card).fastest() if isinstance(self.job.stages[self.index], Reading) else None
+        return Planner(self._fit.work, card).fastest() if self._fit.work else None
 
     @cached_property
-    def _work(self) -> Workload:
-        return workload_of(self.job, self.index, self.facts)
+    def _fit(self) -> Fit:
+        return Fit(self.job, self.index, self.facts)
 
     @cached_property
     def _always_streams(self) -> bool:
-        return not Planner(self._work, self.reading).can_fit(streaming=False)
+        return not self._fit.fits(self.reading, streaming=False)
 
     @cached_property
     def _usual_plan(self) -> Plan | None:

@@ -26,7 +26,9 @@ ANSWER_SECONDS = 30
 
 
 class Gauge:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, gpu: str | None = None) -> None:
+        """`gpu` takes the place of CUDA_VISIBLE_DEVICES."""
+        self._choice = {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         self._command = [sys.executable, "-P", "-m", "onecard.worker.gauge", json.dumps(asdict(limits))]
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -46,11 +48,14 @@ class Gauge:
                 self._process.communicate(timeout=1)
                 self._process = None
 
-    def _ask(self) -> str:
-        process = self._process or subprocess.Popen(
-            self._command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=offline_environment()
+    def _start(self) -> "subprocess.Popen[bytes]":
+        environment = offline_environment() | self._choice
+        return subprocess.Popen(
+            self._command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
         )
-        self._process = process
+
+    def _ask(self) -> str:
+        process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             if not process.stdin.closed:

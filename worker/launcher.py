@@ -1,5 +1,6 @@
 """All that the worker needs from the place where stages run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,6 +36,8 @@ class StageRun(Protocol):
 
 
 class Launcher(Protocol):
+    """Of one card."""
+
     def probe(self) -> CardReading:
         """Raises CardLost."""
 
@@ -42,7 +45,14 @@ class Launcher(Protocol):
         """What holds the host's memory. Too slow to be part of every probe."""
 
     def start(self, folder: StageFolder) -> StageRun:
-        """Run the order in this folder."""
+        """Run the order in this folder. Raises CardLost."""
+
+
+class Rack(Protocol):
+    """The cards that a worker has."""
+
+    def launchers(self) -> Mapping[str, Launcher]:
+        """By the card's id. One may be added, and none goes: it is lost."""
 
     def fence(self, folder: StageFolder) -> bool:
-        """End whatever is still at work in this folder, whoever started it. True once nothing is."""
+        """Shut out whatever is still at work in this folder, whoever started it. True once nothing can write there."""

@@ -6,27 +6,30 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from onecard.pipeline.environment import offline_environment
 from onecard.pipeline.protocol import EXIT_GAVE_WAY, EXIT_STOPPED, Failed, StageFolder
-from onecard.store.card import CardReading, Holder, Limits
+from onecard.store.card import LOCAL, CardReading, Holder, Limits
 from onecard.worker.devices import Cpu, gpus_hidden, host_holders
 from onecard.worker.gauge import Gauge
-from onecard.worker.launcher import CardLost, Outcome, Stopped
+from onecard.worker.handing_over import take_back
+from onecard.worker.launcher import CardLost, Launcher, Outcome, Stopped
 
 LOG_TAIL_BYTES = 1000
 MARK = "ONECARD_STAGE"
 """In the environment of a stage and of all that it starts, even what leaves its process group. It names the folder."""
+STAGE = sys.executable, "-m", "onecard.pipeline.run_stage"
 KERNEL_COUNTERS = Path("/proc/vmstat")
 
 
 class LocalLauncher:
-    def __init__(self, limits: Limits, *, had_gpu: bool = False) -> None:
+    def __init__(self, limits: Limits, *, had_gpu: bool = False, program: Sequence[str] = STAGE) -> None:
         """It keeps to the kind of device that it first finds, or that an earlier one had."""
-        self._limits, self._gauge = limits, Gauge(limits)
+        self._limits, self._gauge, self._program = limits, Gauge(limits), program
         self._had_gpu, self._on_cpu = had_gpu, gpus_hidden() and not had_gpu
         self._uuid = ""
         self._stage: StageProcess | None = None
@@ -52,13 +55,25 @@ class LocalLauncher:
         return host_holders()
 
     def start(self, folder: StageFolder) -> "StageProcess":
-        environment = offline_environment() | {"CUDA_VISIBLE_DEVICES": self._uuid, "PYTHONUNBUFFERED": "1"}
-        command = [sys.executable, "-m", "onecard.pipeline.run_stage", str(folder.path), "--lifeline"]
-        self._stage = StageProcess(command, folder, environment)
+        self._stage = start_stage(self._program, folder, self._uuid)
         return self._stage
 
+
+@dataclass(frozen=True)
+class LocalRack:
+    launcher: Launcher
+
+    def launchers(self) -> Mapping[str, Launcher]:
+        return {LOCAL: self.launcher}
+
     def fence(self, folder: StageFolder) -> bool:
+        take_back(folder)  # The last server may have used a cluster.
         return fence(folder)
+
+
+def start_stage(program: Sequence[str], folder: StageFolder, gpu_uuid: str) -> "StageProcess":
+    environment = offline_environment() | {"CUDA_VISIBLE_DEVICES": gpu_uuid, "PYTHONUNBUFFERED": "1"}
+    return StageProcess([*program, str(folder.path), "--lifeline"], folder, environment)
 
 
 def fence(folder: StageFolder) -> bool:

@@ -1,4 +1,4 @@
-"""What jobs may have of the card beside people's reservations, and whether the running stage keeps to that."""
+"""What jobs may have of a card beside people's reservations, and whether the running stage keeps to that."""
 
 import time
 from collections.abc import Callable
@@ -19,6 +19,7 @@ WORTH_GROWING = GIB // 4
 class Occupant:
     """The stage that has the card."""
 
+    job: JobRow
     start: Start
     run: StageRun
     before: CardReading
@@ -57,10 +58,10 @@ class Room:
         """While no stage is in the way: tell people that their memory is free, unless other programs hold it."""
         self._announce(self._active(reading), reading)
 
-    def objection(self, job: JobRow, occupant: Occupant, reading: CardReading) -> str | None:
+    def objection(self, occupant: Occupant, reading: CardReading) -> str | None:
         """Why the running stage should start again, with less memory or with more."""
+        job, rows, start = occupant.job, self._active(reading), occupant.start
         assert job.current_stage
-        rows, start = self._active(reading), occupant.start
         stage = job.spec, job.current_stage.index, job.facts
         reserved = _reserved(rows, reading)
         left = reserved.leaves if reserved else reading.budget_bytes
@@ -79,7 +80,7 @@ class Room:
         return None
 
     def _active(self, reading: CardReading) -> list[ReservationRow]:
-        rows = self._reservations.active()
+        rows = [row for row in self._reservations.active() if row.card == reading.id]
         for row in rows:
             if row.spare_bytes is None or (reading.device == "cuda" and reading.spare_bytes > row.spare_bytes + NOISE):
                 row.spare_bytes = reading.spare_bytes

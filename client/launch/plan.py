@@ -48,7 +48,7 @@ def planning_of(file: Path, card: Card, model_folders: Sequence[Path], pin: Pin 
     places = Places(folders=absolute(model_folders), pin=partial(pin, cache), beside=file.parent)
     inputs = locate(job, places, _no_earlier_jobs, datasets, cache.home)
     rows = {name: _count_rows(data, cache) for name, data in datasets.items()}
-    return Planning(job=job, inputs=inputs, rows=rows, card=card, cache=cache)
+    return Planning(job=job, inputs=inputs, rows=rows, cards=[card], cache=cache)
 
 
 def count_here(source: Source | HubSplit | str) -> dict[str, int]:

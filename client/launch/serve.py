@@ -8,7 +8,7 @@ from onecard.server.supervisor import ServeOptions, Supervisor
 
 
 def serve_here(
-    home: Path, *, host: str, port: int, models: Sequence[Path], slice_minutes: float, **worker: float | None
+    home: Path, *, host: str, port: int, models: Sequence[Path], slice_minutes: float, **worker: str | float | None
 ) -> None:
     Supervisor(
         ServeOptions(

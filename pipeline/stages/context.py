@@ -39,5 +39,6 @@ class Context:
     def _describe(self, file: Path) -> Artifact:
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
-        path = file.relative_to(self.folder.path.parent).as_posix()
+        # In a cluster, the folder does not have the stage's name until the stage has ended.
+        path = f"{self.order.job.stage_name(self.order.index)}/{file.relative_to(self.folder.path).as_posix()}"
         return Artifact(path=path, bytes=file.stat().st_size, sha256=digest)

@@ -1,4 +1,4 @@
-"""The queue and the card for Prometheus, read afresh at each scrape. Nothing here is hidden from any member."""
+"""The queue and the cards for Prometheus, read afresh at each scrape. Nothing here is hidden from any member."""
 
 import time
 from collections import Counter
@@ -14,7 +14,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 
 from onecard.server.context import TheService
-from onecard.store.card import read_reading
+from onecard.store.card import LOCAL, read_readings
 from onecard.store.states import Status, status_of
 from onecard.store.store import Store
 
@@ -31,20 +31,31 @@ class _Gauges(Collector):
     store: Store
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        store, card, now = self.store, read_reading(self.store.home), time.time()
+        store, now = self.store, time.time()
         yield self._jobs()
+        yield from self._cards()
         for name, meaning, value in (
             ("longest_wait_seconds", "Of the queued jobs.", now - (store.census.waiting_since() or now)),
-            ("card_lost", "1 while the card cannot be used.", bool(card.lost)),
-            ("card_total_bytes", "The card's memory.", card.total_bytes),
-            ("card_free_bytes", "What no program holds of it.", card.free_bytes),
-            ("card_budget_bytes", "What a job may use of it.", card.budget_bytes),
-            ("host_free_bytes", "The machine's available memory.", card.host_free_bytes),
             ("disk_free_bytes", "On the home's disk.", store.disk.free_bytes()),
             ("webhook_waiting", "Notices that have yet to be delivered.", store.webhook.waiting()),
         ):
             yield GaugeMetricFamily(f"onecard_{name}", meaning, value)
         yield from self._progress()
+
+    def _cards(self) -> Iterator[GaugeMetricFamily]:
+        cards = read_readings(self.store.home)
+        labels = [] if cards[0].id == LOCAL else ["card"]
+        for name, meaning, values in (
+            ("card_lost", "1 while the card cannot be used.", [bool(card.lost) for card in cards]),
+            ("card_total_bytes", "The card's memory.", [card.total_bytes for card in cards]),
+            ("card_free_bytes", "What no program holds of it.", [card.free_bytes for card in cards]),
+            ("card_budget_bytes", "What a job may use of it.", [card.budget_bytes for card in cards]),
+            ("host_free_bytes", "The machine's available memory.", [card.host_free_bytes for card in cards]),
+        ):
+            gauge = GaugeMetricFamily(f"onecard_{name}", meaning, labels=labels)
+            for card, value in zip(cards, values, strict=True):
+                gauge.add_metric([card.id] * len(labels), value)
+            yield gauge
 
     def _jobs(self) -> GaugeMetricFamily:
         counts = Counter[tuple[str, str]]()
@@ -61,7 +72,7 @@ class _Gauges(Collector):
         labels = ["job_id", "stage"]  # Prometheus keeps `job` for itself.
         done = GaugeMetricFamily("onecard_stage_step", "Steps that the running stage has made.", labels=labels)
         total = GaugeMetricFamily("onecard_stage_steps", "Steps that it has in all.", labels=labels)
-        for job in map(self.store.jobs.get, self.store.jobs.on_card()):
+        for job in self.store.jobs.named(self.store.jobs.on_card()):
             if stage := job.current_stage:
                 done.add_metric([job.id, stage.name], stage.step)
                 total.add_metric([job.id, stage.name], stage.steps)

@@ -52,9 +52,9 @@ class Cancelled(BaseModel):
 
 @router.get("/queue")
 def get_queue(service: TheService, caller: Caller, after: str = "", limit: Limit = DEFAULT_LIMIT) -> QueueView:
-    """The running job, and then those that wait, in the order in which they are expected to start."""
+    """The running jobs, and then those that wait, in the order in which they are expected to start."""
     viewer, standing = Viewer(service.store, caller), service.store.queue.standing()
-    ids = [*filter(None, [viewer.outlook.running]), *viewer.outlook.waiting]
+    ids = [*viewer.outlook.running, *viewer.outlook.waiting]
     if after and after not in ids:
         raise NotFound(f"{after!r} is not in the queue, or has left it. List it from the start.")
     ids = ids[ids.index(after) + 1 :] if after else ids

@@ -27,6 +27,7 @@ def store(tmp_path):
 @pytest.fixture
 def quick_worker(monkeypatch):
     monkeypatch.setattr("onecard.worker.worker.POLL_SECONDS", 0.05)
+    monkeypatch.setattr("onecard.worker.runner.POLL_SECONDS", 0.05)
     monkeypatch.setattr("onecard.worker.card_watch.PROBE_SECONDS", 0.1)
     monkeypatch.setattr("onecard.worker.turns.REVIEW_SECONDS", 0.2)
 

@@ -13,7 +13,7 @@ from onecard.pipeline.protocol import Result
 from onecard.server.job_view import Viewer
 from onecard.store.card import CardReading, Holder
 from onecard.store.tables import UserRow
-from onecard.worker.local import StageProcess, fence
+from onecard.worker.local import LocalRack, StageProcess
 from onecard.worker.safeguards import Safeguards
 from onecard.worker.worker import Worker
 from tests.service.harness import wait_for
@@ -28,7 +28,6 @@ class Machine:
     reading: CardReading
     program: str = UNTIL_TOLD
     started: list = field(default_factory=list)
-    fence = staticmethod(fence)
 
     def probe(self):
         if isinstance(reading := self.reading, Exception):
@@ -55,7 +54,9 @@ class Machine:
 
 @contextmanager
 def working(store, machine, **safeguards):
-    worker = Worker(store, machine, Safeguards(**SAFEGUARDS | safeguards))
+    """`machine` is one card's launcher, or a whole rack."""
+    rack = machine if hasattr(machine, "launchers") else LocalRack(machine)
+    worker = Worker(store, rack, Safeguards(**SAFEGUARDS | safeguards))
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(worker.run)
         try:

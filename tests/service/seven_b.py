@@ -46,10 +46,10 @@ def card(taken=0.0, *, host_free=12.0, budget=11.0):
     )
 
 
-def queue(store, spec=SPEC, *, owner="admin", key=None, models=None, datasets=None, inputs=None, **options):
+def queue(store, spec=SPEC, *, owner="admin", key=None, models=None, datasets=None, inputs=None, on=None, **options):
     return store.jobs.add(
         Submission(owner=owner, job=spec, idempotency_key=key, **options),
         inputs or Inputs(datasets=datasets or {}, models=models or {}),
         JobReport(job=spec, facts=FACTS, notes=[]),
-        forecast(spec, FACTS, card(), store.paces.of(card().name)),
+        forecast(spec, FACTS, on or card(), store.paces.of(card().name)),
     )

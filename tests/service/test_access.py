@@ -27,6 +27,7 @@ ACCESS = {
         "DELETE /v1/session",
         "GET /v1/models",
         "GET /v1/gpu",
+        "GET /v1/gpus",
         "GET /v1/rewards",
         "GET /v1/usage",
         "GET /v1/datasets",

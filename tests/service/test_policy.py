@@ -153,3 +153,24 @@ def test_an_estimate_reaches_the_end_of_months_of_work():
     starts = Rehearsal(claims, {}, NOW, SLICE).starts()
     assert list(starts.values())[:4] == [NOW + turn * SLICE for turn in range(4)]
     assert (len(starts), max(starts.values()) - NOW) == (200, pytest.approx(198 * 8 * HOUR, rel=0.02))
+
+
+@quick
+@given(queues(priorities=(0, 1)), shares, st.integers(2, 4))
+def test_on_several_cards_a_job_has_one_at_a_time_and_none_idles_while_a_job_waits(claims, shares, cards):
+    spells = Rehearsal(claims, shares, NOW, SLICE, cards=cards).spells()
+    ends = {spell.claim.job: spell.end for spell in spells}
+    assert sum(spell.end - spell.start for spell in spells) == pytest.approx(sum(c.seconds_left for c in claims))
+    for moment in {*(spell.end for spell in spells), *(claim.queued_at for claim in claims)}:
+        running = [spell.claim.job for spell in spells if spell.start <= moment < spell.end]
+        present = sum(claim.queued_at <= moment < ends[claim.job] for claim in claims)
+        assert len(running) == len(set(running)) == min(cards, present)
+
+
+@quick
+@given(st.integers(2, 5), st.integers(2, 4))
+def test_people_with_work_for_every_card_get_equal_time_on_them(cards, people):
+    claims = claims_of(*((owner, 12 * HOUR) for owner in PEOPLE[:people] for _ in range(cards)))
+    spells = Rehearsal(claims, {}, NOW, SLICE, cards=cards).spells()
+    times = [time_of(spells, owner, NOW, NOW + 10 * HOUR) for owner in PEOPLE[:people]]
+    assert max(times) - min(times) <= 2 * SLICE

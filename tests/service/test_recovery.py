@@ -13,7 +13,7 @@ from onecard.pipeline.memory.footprint import GIB
 from onecard.pipeline.protocol import Checkpointed, Failed, Stepped
 from onecard.worker.launcher import CardLost
 from onecard.worker.local import StageProcess
-from onecard.worker.worker import MOST_CRASHES
+from onecard.worker.runner import MOST_CRASHES
 from tests.service.harness import is_gone, wait_for
 from tests.service.machine import Machine, end, error_of, held, notes, view, working
 from tests.service.seven_b import SPEC, card, queue

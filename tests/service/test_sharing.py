@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -15,6 +16,7 @@ from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.protocol import Failed, Noted, Result, Stepped
 from onecard.pipeline.spec import Lora
 from onecard.worker.admission import Start, Wait, admit
+from onecard.worker.local import LocalRack
 from onecard.worker.safeguards import Safeguards
 from onecard.worker.standalone import run_stages
 from onecard.worker.worker import Worker
@@ -142,8 +144,13 @@ def test_a_request_to_stop_at_the_end_of_a_stage_keeps_the_next_from_starting(st
             return super().start(folder)
 
     machine, job = Finishing(card()), queue(store)
-    worker = Worker(store, machine, Safeguards(**SAFEGUARDS))
-    worker._run_job(store.jobs.claim(job.id))
+    worker = Worker(store, LocalRack(machine), Safeguards(**SAFEGUARDS))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(worker.run)
+        try:
+            wait_for(lambda: machine.started and store.jobs.get(job.id).state == state)
+        finally:
+            worker.stop()
     job = store.jobs.get(job.id)
     assert (job.state, job.current_stage.name, len(machine.started)) == (state, "2-merge", 1)
 

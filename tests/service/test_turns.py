@@ -237,7 +237,7 @@ def test_a_job_that_runs_out_of_memory_beside_a_reservation_waits_for_its_end(st
 def test_a_member_cannot_reserve_more_than_there_is_or_for_ever(store, ada, bob, monkeypatch):
     store.users.add("scraper")
     with pytest.raises(JobError, match="may run no jobs"):
-        store.reservations.add(UserRow(name="scraper", admin=False, max_jobs=0), GIB, HOUR, 11 * GIB)
+        store.reservations.add(UserRow(name="scraper", admin=False, max_jobs=0), GIB, HOUR, card())
     assert "whole budget is 11.00 GiB" in detail(reserve(ada, 12), 422)
     assert reserve(ada, 8, 8 * HOUR).status_code == 201
     assert "all but 3.00 GiB" in detail(reserve(bob, 4), 409)

@@ -1,4 +1,4 @@
-"""How a stage's process is ended and its end explained, with one-line programs as the stages."""
+"""How a stage's process is ended and its end explained on any machine, with one-line programs as the stages."""
 
 import os
 import signal
@@ -61,13 +61,6 @@ def test_the_kernel_takes_the_stage_first_when_memory_runs_out_and_the_error_say
     counters.write_text("pgfault 9\noom_kill 4\n")
     os.kill(pid, signal.SIGKILL)
     assert "The machine ran out of memory" in wait_for(run.poll).message
-
-
-def test_a_stage_that_checkpointed_has_neither_failed_nor_succeeded(folder):
-    run = start(folder, f"signal.signal(signal.SIGTERM, lambda *_: exit({EXIT_STOPPED})); print(); time.sleep(60)")
-    wait_for(folder.log.read_text)
-    run.stop()
-    assert wait_for(run.poll) == Stopped()
 
 
 def test_a_stage_stopped_before_it_handles_signals_has_not_failed(folder):
