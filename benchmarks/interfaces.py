@@ -4,6 +4,7 @@ python -m benchmarks.interfaces --megabytes 50 500
 """
 
 import argparse
+import compileall
 import json
 import random
 import statistics
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+import onecard.client
 from onecard.store.home import Home
 from onecard.store.store import Store
 from tests.service.harness import ONECARD, Server, sft_job
@@ -69,7 +71,9 @@ def time_check(server: Server, folder: Path, megabytes: int, job_id: str) -> str
     rows = write_dataset(file, megabytes * MB)
     polls, peak, started = [], 0, time.perf_counter()
     command = [*ONECARD, "init", file, "--output", job]
-    with subprocess.Popen(command, env=server.environment, stdout=subprocess.DEVNULL) as upload:
+    with subprocess.Popen(
+        command, env=server.environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as upload:
         while upload.poll() is None:
             asked = time.perf_counter()
             server.client.job(job_id)
@@ -90,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="*", default=[50, 500])
     sizes = parser.parse_args().megabytes
+    compileall.compile_dir(onecard.client.__path__[0], quiet=1)  # As an install does.
     with tempfile.TemporaryDirectory() as folder, Server(Path(folder), f"--models={folder}") as server:
         store = Store(Home(server.home))
         jobs = [paused_job(store).id for _ in range(JOBS)]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import ssl
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -55,6 +56,8 @@ class Client:
             base_url=(url := _parse_url(self.url)),
             headers={"Authorization": f"Bearer {token}"},
             timeout=timeout,
+            # Loading the authorities takes longer than a request, and plain HTTP needs none.
+            verify=url.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             # A proxy cannot reach this machine's loopback, and would be handed the token.
             trust_env=url.host not in LOOPBACK,
         )

@@ -1,5 +1,6 @@
 """The `onecard` command."""
 
+import gc
 import sys
 from typing import Annotated, Any
 
@@ -57,8 +58,12 @@ def onecard(
 
 
 def main() -> None:
+    # A command is mostly imports, which make no garbage, yet the collector would walk them again and again.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="onecard")
     except (ClientError, OSError) as error:
         Screen(stderr=True).say(str(error), "red")
         sys.exit(OUT_OF_REACH if isinstance(error, NoServer | Unreachable) else FAILED)
+    finally:
+        gc.freeze()  # And once more at exit.
