@@ -26,6 +26,7 @@ from onecard.client.records import (
     Delivery,
     Event,
     Forecast,
+    Gpu,
     Job,
     LogLine,
     Queue,
@@ -149,9 +150,10 @@ class Client:
     def undrain(self) -> None:
         self._delete("/v1/queue/drain")
 
-    def reserve(self, size: int, seconds: float) -> Reservation:
+    def reserve(self, size: int, seconds: float, card: str | None = None) -> Reservation:
         """It is `ready` later, in `gpu()`."""
-        return cast(Reservation, self._json("POST", "/v1/reservations", json={"bytes": size, "seconds": seconds}))
+        asked = {"bytes": size, "seconds": seconds, "card": card}
+        return cast(Reservation, self._json("POST", "/v1/reservations", json=asked))
 
     def release(self, reservation_id: str) -> None:
         self._delete(f"/v1/reservations/{quote(reservation_id, safe='')}")
@@ -209,8 +211,12 @@ class Client:
     def delete_dataset(self, dataset_id: str) -> None:
         self._delete(_dataset_path(dataset_id))
 
-    def gpu(self) -> dict[str, Any]:
-        return cast(dict[str, Any], self._json("GET", "/v1/gpu"))
+    def gpu(self, card: str | None = None) -> Gpu:
+        """Of several, the one with this id, or else the first."""
+        return cast(Gpu, self._json("GET", "/v1/gpu", params={"card": card} if card else {}))
+
+    def gpus(self) -> Iterator[Gpu]:
+        return self._list("/v1/gpus")
 
     def add_user(self, name: str, *, admin: bool = False) -> User:
         return cast(User, self._json("POST", "/v1/users", json={"name": name, "admin": admin}))

@@ -4,6 +4,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 ENDED: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
+LOCAL_CARD = "local"
+"""The id of a server's one card, when it has no cluster."""
 
 
 class Stage(TypedDict):
@@ -25,6 +27,8 @@ class Job(TypedDict):
     owner: str
     model: str
     status: Status
+    card: str | None
+    """The id of the one that it has now."""
     stopping: bool
     stages: list[Stage]
     trial: bool
@@ -53,10 +57,22 @@ class Queue(TypedDict):
 class Reservation(TypedDict):
     id: str
     owner: str
+    card: str
     bytes: int
     ready: bool
     created_at: float
     ends_at: float
+
+
+class Gpu(TypedDict):
+    """With the sizes that the API's reference lists."""
+
+    id: str
+    name: str
+    job: str | None
+    lost: str | None
+    processes: list[dict[str, Any]]
+    reservations: list[Reservation]
 
 
 class Mechanics(TypedDict):

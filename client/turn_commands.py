@@ -25,7 +25,7 @@ commands = typer.Typer()
 def queue(as_json: AsJson = False) -> None:
     """Show who has the card, who is next, and the reservations."""
     client, screen = connect(), Screen()
-    found, reservations = client.queue(), client.gpu()["reservations"]
+    found, reservations = client.queue(), [one for gpu in client.gpus() for one in gpu["reservations"]]
     if as_json:
         return print_json({**found, "reservations": reservations})
     header = "PLACE", "ID", "NAME", "OWNER", "PRIORITY", "STARTS", "LEFT", "WAITS FOR"
@@ -69,9 +69,9 @@ def drain(no_wait: NoWait = False, as_json: AsJson = False) -> None:
     """Empty the card, and start no job. The running one saves its work first. For admins."""
     client, screen = connect(), Screen(stderr=as_json)
     client.drain()
-    if running := client.gpu()["job"]:
-        screen.say(f"{running} leaves the card at the end of a step or of its stage.")
-    while not no_wait and patiently(client.gpu, screen.hint)["job"]:
+    for job_id in _on_cards(client):
+        screen.say(f"{job_id} leaves the card at the end of a step or of its stage.")
+    while not no_wait and patiently(lambda: _on_cards(client), screen.hint):
         time.sleep(POLL_SECONDS)
     report({"drained": True}, "No job starts until `onecard undrain`.", as_json)
 
@@ -89,15 +89,16 @@ def reserve(
     seconds: Annotated[
         float, typer.Option("--for", parser=parse_duration, metavar="TIME", help="Such as 2h, 45m or 1h30m.")
     ] = "1h",  # type: ignore[assignment]
+    card: Annotated[str | None, typer.Option(metavar="ID", help="Which card, if the server has several.")] = None,
     no_wait: NoWait = False,
     as_json: AsJson = False,
 ) -> None:
     """Free some of the card for a program of your own. It replaces any reservation that you have."""
     client = connect()
-    made = client.reserve(size, seconds)
+    made = client.reserve(size, seconds, card)
     if not (no_wait or made["ready"]):
         Screen(stderr=as_json).say(f"Waiting for the memory. After Ctrl-C, {made['id']} still stands.", "dim")
-        made = _once_ready(client, made["id"], Screen(stderr=as_json))
+        made = _once_ready(client, made, Screen(stderr=as_json))
     report(made, f"{wording.reservation(made)}\nEnd it early with: onecard release {made['id']}", as_json)
 
 
@@ -110,14 +111,18 @@ def release(
     report({"released": reservation_id}, f"Released {reservation_id}", as_json)
 
 
-def _once_ready(client: "Client", reservation_id: str, screen: Screen) -> Reservation:
+def _on_cards(client: "Client") -> list[str]:
+    return [gpu["job"] for gpu in client.gpus() if gpu["job"]]
+
+
+def _once_ready(client: "Client", made: Reservation, screen: Screen) -> Reservation:
     told = None
     while True:
         time.sleep(POLL_SECONDS)
-        gpu = patiently(client.gpu, screen.hint)
-        found: list[Reservation] = [each for each in gpu["reservations"] if each["id"] == reservation_id]
+        gpu = patiently(lambda: client.gpu(made["card"]), screen.hint)
+        found = [each for each in gpu["reservations"] if each["id"] == made["id"]]
         if not found:
-            raise ClientError(f"{reservation_id} ended before its memory was free.")
+            raise ClientError(f"{made['id']} ended before its memory was free.")
         if found[0]["ready"]:
             return found[0]
         if (news := _in_the_way(gpu["job"], gpu["lost"], bool(gpu["processes"]))) and news != told:

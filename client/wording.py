@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from onecard.client.records import Checkpoint, Dataset, Finding, Job, Reservation, Stage
+from onecard.client.records import LOCAL_CARD, Checkpoint, Dataset, Finding, Job, Reservation, Stage
 
 HELD_OUT_METRICS = ("eval_loss", "eval_accuracy", "eval_reward")
 HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl", *HELD_OUT_METRICS, "win_rate")
@@ -47,7 +47,7 @@ def job_name(job: Job, otherwise: str = "") -> str:
 def job_state(job: Job) -> str:
     if job["waiting_for"]:
         return f"queued, waiting for {job['waiting_for']}"
-    return "stopping" if job["stopping"] else job["status"]
+    return ("stopping" if job["stopping"] else job["status"]) + _on(job["card"])
 
 
 def job_progress(job: Job) -> str:
@@ -77,7 +77,11 @@ def queue_row(job: Job) -> tuple[str, ...]:
 def reservation(one: Reservation) -> str:
     until = time.strftime("%a %H:%M", time.localtime(one["ends_at"]))
     state = "The memory is free" if one["ready"] else "The memory is not free yet"
-    return f"{one['id']}: {one['bytes'] / 2**30:.2f} GiB for {one['owner']}, until {until}. {state}."
+    return f"{one['id']}: {one['bytes'] / 2**30:.2f} GiB{_on(one['card'])} for {one['owner']}, until {until}. {state}."
+
+
+def _on(card: str | None) -> str:
+    return "" if card in (None, LOCAL_CARD) else f" on {card}"
 
 
 def _when(moment: float) -> str:
