@@ -33,7 +33,7 @@ def thin(rows: Iterable[Row], names: Sequence[str], width: int) -> dict[str, Cur
         for curve, column in zip(curves.values(), columns, strict=True):
             if values := [value for value in column if value is not None]:
                 curve.steps.append(next(steps[at] for at in reversed(range(len(steps))) if column[at] is not None))
-                curve.mean.append(sum(value / len(values) for value in values))
+                curve.mean.append(sum(values) / len(values))
                 curve.low.append(min(values))
                 curve.high.append(max(values))
     return {name: curve for name, curve in curves.items() if curve.steps}

@@ -175,6 +175,18 @@ def test_users_and_models_text_stays_text_and_fits_a_phone(page, site, store, tm
     expect_text("file", "row")
 
 
+def test_each_of_several_cards_shows_its_own_job(page, site, store):
+    busy, lost = (
+        card(3).model_copy(update={"id": "box:0"}),
+        card().model_copy(update={"id": "box:1", "lost": "Unplugged."}),
+    )
+    write_reading(store.home, busy, lost)
+    store.jobs.claim(queue(store, named("holder")).id, "box:0")
+    queue(store, named("next in line"))
+    panels = ["box:0.*holder.*8 GiB free of 11 GiB", "box:1.*Unplugged.*No job has", "Queue.*1. next in line", "share"]
+    expect(page.locator("main .panel")).to_contain_text([re.compile(words) for words in panels])
+
+
 def test_a_job_is_followed_and_steered_by_keyboard(page, site, store):
     job = store.jobs.claim(queue(store).id)
     report(store, job, 0, *steps_of([4, 3, 2]))

@@ -57,7 +57,9 @@ export function jobHeader(job, steer) {
       ),
       p(
         { class: "quiet" },
-        [job.name && job.id, job.owner, job.model, moment(job.created_at)].filter(Boolean).join(" · "),
+        [job.name && job.id, job.owner, job.model, job.card !== "local" && job.card, moment(job.created_at)]
+          .filter(Boolean)
+          .join(" · "),
       ),
     ),
     div(

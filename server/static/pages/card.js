@@ -1,6 +1,6 @@
 // The card: who has it, who waits, what holds its memory, and who has had it lately.
 
-import { get } from "../api.js";
+import { get, getAll } from "../api.js";
 import { patch, tags } from "../dom.js";
 import { duration, fromNow, moment, percent, size } from "../format.js";
 import { jobLink, outlook, stageSummary, statusBadge } from "../parts/job-summary.js";
@@ -16,10 +16,7 @@ const HOLDERS_NAMED = 5;
 export async function cardPage({ signal }) {
   const page = div({ class: "stack" });
   await keepFresh(signal, async () => {
-    const [cards, queue] = await Promise.all([
-      get("v1/gpu").then((card) => [card]),
-      get("v1/queue", { limit: QUEUE_SHOWN }),
-    ]);
+    const [cards, queue] = await Promise.all([getAll("v1/gpus"), get("v1/queue", { limit: QUEUE_SHOWN })]);
     patch(
       page,
       h1({}, cards.length > 1 ? "The cards" : "The card"),
@@ -37,7 +34,7 @@ export async function cardPage({ signal }) {
 }
 
 function cardPanel(card, job) {
-  const name = card.device === "cpu" ? "No GPU: jobs run on the CPU" : card.name;
+  const name = card.device === "cpu" && card.id === "local" ? "No GPU: jobs run on the CPU" : card.name;
   return section(
     { class: "panel" },
     heading(name, card.id !== "local" && span({ class: "quiet" }, card.id)),
