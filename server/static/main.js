@@ -44,6 +44,7 @@ async function open(signal) {
   const [path, search] = location.hash.slice(1).split("?");
   const route = ROUTES.find((each) => each.path.test(path));
   const me = await get("v1/me");
+  signal.throwIfAborted();
   showHeader(me, route?.under);
   if (!route) return deadEnd("There is no such page.");
   return route.page({ me, signal, id: path.match(route.path)[1], query: new URLSearchParams(search) });

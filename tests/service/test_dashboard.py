@@ -173,6 +173,9 @@ def test_users_and_models_text_stays_text_and_fits_a_phone(page, site, store, tm
     expect_text("name", "setting")
     page.goto(f"{site}/#/new?copy={copied.id}")
     expect_text("file", "row")
+    button(page, "Remove Fine-tune").click()
+    page.reload()
+    expect(page.locator("aside")).to_contain_text(f"No stage reads {markup('file')}")
 
 
 def test_each_of_several_cards_shows_its_own_job(page, site, store):

@@ -37,8 +37,13 @@ export function resultsOf(metrics) {
   ].filter(Boolean);
 }
 
-export const lastEvaluation = (job) =>
-  job.stages.findLast(({ kind, status }) => kind === "evaluate" && status === "succeeded");
+const isReport = ({ kind, status }) => kind === "evaluate" && status === "succeeded";
+
+export const lastEvaluation = (job) => job.stages.findLast(isReport);
+
+/** The notes that stand beside a stage's figures. */
+export const warningsOf = (stage, notes) =>
+  notes.filter((note) => isReport(stage) && note.stage === stage.name && note.level === "warning");
 
 /** Null if nothing scored the replies. */
 export function verdictOf({ reward_gain_low: low, reward_gain_high: high }) {
@@ -54,9 +59,8 @@ export class EvaluationPanel {
   #shown = FIRST_SHOWN;
 
   async update(job, stage, notes) {
-    if (stage.kind !== "evaluate" || stage.status !== "succeeded") return;
+    if (!isReport(stage)) return;
     const pairs = (this.#pairs ??= await pairsOf(job, stage));
-    const warnings = notes.filter((note) => note.stage === stage.name && note.level === "warning");
     const showMore = () => {
       this.#shown += MORE_SHOWN;
       this.update(job, stage, notes);
@@ -65,7 +69,7 @@ export class EvaluationPanel {
       this.element,
       heading("Evaluation", p({ class: "quiet small" }, "Before → after training. Ranges are 95% intervals.")),
       dl({ class: "figures" }, resultsOf(stage.metrics).map(figure)),
-      warnings.map((note) => notice("warning", note.message)),
+      warningsOf(stage, notes).map((note) => notice("warning", note.message)),
       pairs.slice(0, this.#shown).map(pair),
       pairs.length > this.#shown && div({}, button({ onclick: showMore }, "More replies")),
     );

@@ -4,12 +4,11 @@
 import { fill, tags } from "../dom.js";
 import { prose } from "../parts/messages.js";
 import { dataKindWords } from "../wording.js";
-import { isRecord, recordFor, shapesOf } from "./schema.js";
+import { DATA_FIELDS, isRecord, recordFor, shapesOf } from "./schema.js";
 import { fromYaml, toYamlLine } from "./yaml.js";
 
 const { button, div, fieldset, input, label, legend, option, p, select } = tags;
 
-const DATASET_FIELDS = ["data", "eval_data"];
 /** The ids of the page's lists of suggestions, by the field that each is for. */
 export const SUGGESTIONS = { model: "models", base: "models", delta: "models", function: "functions", job: "jobs" };
 
@@ -43,7 +42,7 @@ function controlFor(setting) {
   const shapes = shapesOf(setting.schema);
   const list = shapes.find((shape) => shape.type === "array");
   if (list) return listControl(setting, list.items);
-  if (DATASET_FIELDS.includes(setting.name)) return datasetControl(setting);
+  if (DATA_FIELDS.includes(setting.name)) return datasetControl(setting);
   if (shapes.every((shape) => shape.properties))
     return (shapes.length > 1 ? variantControl : recordControl)(setting, shapes);
   if (shapes[0].type === "object") return textControl(setting, parseMapping);

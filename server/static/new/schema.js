@@ -2,6 +2,9 @@
 
 import { get } from "../api.js";
 
+/** The fields of a stage that name datasets. */
+export const DATA_FIELDS = ["data", "eval_data"];
+
 let schema = null;
 
 /** The job's JSON Schema, with every reference followed. */

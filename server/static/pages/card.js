@@ -7,6 +7,7 @@ import { jobLink, outlook, stageSummary, statusBadge } from "../parts/job-summar
 import { bar, grid, heading, legend, seriesColour } from "../parts/layout.js";
 import { nothing, notice } from "../parts/messages.js";
 import { keepFresh } from "../polling.js";
+import { jobTitle } from "../wording.js";
 
 const { a, div, h1, h3, li, ol, p, section, span, ul } = tags;
 
@@ -86,6 +87,7 @@ function memory(card) {
 }
 
 function queuePanel(queue) {
+  const titles = new Map(queue.data.map((job) => [job.id, jobTitle(job)]));
   const rows = queue.data
     .filter((job) => job.status === "queued")
     .map((job) => [
@@ -93,7 +95,10 @@ function queuePanel(queue) {
       job.owner,
       span({ class: "unbroken" }, job.estimated_start_at ? fromNow(job.estimated_start_at) : "not known"),
       span({ class: "unbroken" }, duration(job.eta_seconds)),
-      span({ class: "quiet small" }, job.waiting_for),
+      span(
+        { class: "quiet small" },
+        job.waiting_for.replace(/job-\w+/g, (id) => titles.get(id) ?? id),
+      ),
     ]);
   return section(
     { class: "panel" },

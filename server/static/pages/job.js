@@ -4,7 +4,7 @@ import { get, getAll, jobPath } from "../api.js";
 import { fill, patch, tags } from "../dom.js";
 import { checkpointList } from "../job/checkpoints.js";
 import { downloadList } from "../job/downloads.js";
-import { lastEvaluation } from "../job/evaluation.js";
+import { lastEvaluation, warningsOf } from "../job/evaluation.js";
 import { failure, jobHeader, success } from "../job/header.js";
 import { LogPanel } from "../job/log.js";
 import { StageView } from "../job/stage-view.js";
@@ -56,10 +56,14 @@ class JobPage {
     // Checkpoints move the cursor on, so that the server need not look through all the steps since the last note.
     const since = { type: ["note", "checkpoint"], after: this.#events.at(-1)?.id };
     this.#events.push(...(await getAll(jobPath(job.id, "/events"), since)));
-    const notes = this.#events.filter((event) => event.type === "note");
+    const notes = withoutRepeats(this.#events.filter((event) => event.type === "note"));
+    const shownAbove = warningsOf(stage, notes);
     await Promise.all([
       this.#viewOf(stage).update(job, stage, notes),
-      this.#drawBottom(job, notes),
+      this.#drawBottom(
+        job,
+        notes.filter((note) => !shownAbove.includes(note)),
+      ),
       this.log.update(job),
     ]);
     this.#drawn = state;
@@ -133,6 +137,13 @@ function mostTelling(job) {
   const current = currentStage(job);
   if (current && !["evaluate", "merge"].includes(current.kind)) return current;
   return lastEvaluation(job) ?? trained ?? job.stages[0];
+}
+
+/** A stage may say again what the check at submission said of it. */
+function withoutRepeats(notes) {
+  const repeats = ({ stage, message }, early) =>
+    stage && !early.stage && early.message.startsWith(`Stage ${parseInt(stage)} `) && early.message.endsWith(message);
+  return notes.filter((early) => !notes.some((later) => repeats(later, early)));
 }
 
 const noteLine = ({ stage, level, message }) =>

@@ -2,20 +2,19 @@
 
 import { get, getAll, jobPath, post } from "../api.js";
 import { fill, tags } from "../dom.js";
+import { Draft } from "../new/draft.js";
 import { SUGGESTIONS, fieldsOf } from "../new/fields.js";
 import { filePicker } from "../new/files.js";
 import { Fit, lackOf } from "../new/fit.js";
-import { isRecord, loadSchema, stageSchemas } from "../new/schema.js";
+import { loadSchema } from "../new/schema.js";
 import { drawStages, foldedFields } from "../new/stages.js";
-import { copyOf, fromCheckpoint, stagesFor, withData } from "../new/starts.js";
-import { fromYaml, toYaml } from "../new/yaml.js";
+import { copyOf, fromCheckpoint } from "../new/starts.js";
 import { heading } from "../parts/layout.js";
 import { deadEnd, notice, prose } from "../parts/messages.js";
 import { jobTitle } from "../wording.js";
 
 const { aside, button, datalist, div, h1, option, p, section, span, textarea } = tags;
 
-const DRAFT = "onecard-draft";
 const STARTER_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-1.5B-Instruct", "lmsys/vicuna-7b-v1.5"];
 const MODELS_OFFERED = 5;
 
@@ -27,44 +26,35 @@ export async function newJobPage({ signal, query }) {
     get("v1/jobs"),
     query.has("copy") && get(jobPath(query.get("copy"))),
   ]);
-  if (source && !source.spec)
+  signal.throwIfAborted();
+  if (source && !source.spec) {
     return deadEnd(`${source.id} belongs to ${source.owner}, who has not shared it with you.`);
+  }
+  if (source) history.replaceState(null, "", "#/new"); // So that a reload keeps the changes.
+  const draft = new Draft(schema, datasets, source && startFrom(source, query, schema));
   const trained = jobs.data.filter(({ status, spec }) => status === "succeeded" && spec);
   const models = new Set([...trained.map(({ model }) => model), ...folders.map(({ name }) => name), ...STARTER_MODELS]);
-  const page = new NewJobPage(firstDraft(source, query, schema), schema, datasets, [...models], signal);
-  const [modelList, jobList, functionList] = ["model", "job", "function"].map((name) =>
-    datalist({ id: SUGGESTIONS[name] }),
-  );
-  fill(
-    modelList,
-    [...models].map((value) => option({ value })),
-  );
-  fill(
-    jobList,
-    trained.map((job) => option({ value: job.id }, jobTitle(job))),
-  );
+  const { element } = new NewJobPage(draft, schema, datasets, [...models], signal);
+  const suggest = (field, items, optionOf) => element.append(datalist({ id: SUGGESTIONS[field] }, items.map(optionOf)));
+  suggest("model", [...models], (value) => option({ value }));
+  suggest("job", trained, (job) => option({ value: job.id }, jobTitle(job)));
   // The first listing imports every reward function, which is not worth waiting for.
-  getAll("v1/rewards", {}, "name").then((offers) =>
-    fill(
-      functionList,
-      offers.filter(({ error }) => !error).map(({ name, summary }) => option({ value: name }, summary)),
-    ),
-  );
-  return [page.element, modelList, jobList, functionList];
+  getAll("v1/rewards", {}, "name").then((offers) => {
+    const usable = offers.filter(({ error }) => !error);
+    suggest("function", usable, ({ name, summary }) => option({ value: name }, summary));
+  });
+  return element;
 }
 
-/** A draft is the job, the ids of the files on show, and whether the stages are the person's own choice. */
-function firstDraft(source, query, schema) {
-  if (!source) return JSON.parse(sessionStorage.getItem(DRAFT)) ?? { job: { stages: [] }, files: [], ownStages: false };
+function startFrom(source, query, schema) {
   const checkpoint = { stage: Number(query.get("stage")), step: Number(query.get("step")), use: query.get("use") };
-  const job = checkpoint.use ? fromCheckpoint(source, schema, checkpoint) : copyOf(source, schema);
-  history.replaceState(null, "", "#/new"); // So that a reload keeps the changes.
-  return { job, files: [...new Set(job.stages.flatMap((stage) => stage.data ?? []))], ownStages: true };
+  return checkpoint.use ? fromCheckpoint(source, schema, checkpoint) : copyOf(source, schema);
 }
 
 class NewJobPage {
   #settings = div({ class: "stack tight" });
   #stages = div({ class: "stack" });
+  #unused = div({});
   #refusal = div({});
   #yamlFault = div({});
   #yaml = textarea({
@@ -80,11 +70,14 @@ class NewJobPage {
 
   constructor(draft, schema, datasets, models, signal) {
     Object.assign(this, { draft, schema, datasets, models, signal, fit: new Fit(signal) });
-    draft.files = draft.files.filter((id) => datasets.some((dataset) => dataset.id === id));
-    const picker = filePicker(this.#files, (after, before) => this.#swapFile(after, before), signal);
+    const picker = filePicker(draft.files, (after, before) => this.#swapFile(after, before), signal);
     this.element = div(
       { class: "stack" },
-      div({ class: "spread" }, h1({}, "New job"), button({ class: "plain", onclick: startOver }, "Start over")),
+      div(
+        { class: "spread" },
+        h1({}, "New job"),
+        button({ class: "plain", onclick: () => this.#startOver() }, "Start over"),
+      ),
       div(
         { class: "with-aside" },
         div(
@@ -99,6 +92,7 @@ class NewJobPage {
             { class: "panel" },
             heading("Fit and time"),
             this.fit.element,
+            this.#unused,
             div({ class: "actions" }, this.#starters),
             this.#refusal,
           ),
@@ -114,10 +108,6 @@ class NewJobPage {
     );
     this.#drawForm();
     this.#changed();
-  }
-
-  get #files() {
-    return this.draft.files.map((id) => this.datasets.find((dataset) => dataset.id === id));
   }
 
   #drawForm() {
@@ -149,44 +139,42 @@ class NewJobPage {
       this.draft.ownStages = true;
       this.#changed();
     };
-    const datasets = [...new Set([...this.#files, ...this.datasets])];
-    drawStages(this.#stages, {
-      stages: this.draft.job.stages,
-      schema: this.schema,
-      files: this.#files,
-      datasets,
-      onChange,
-    });
+    const { job, files, schema } = this.draft;
+    const others = this.datasets.filter(({ id }) => !files.some((file) => file.id === id));
+    drawStages(this.#stages, { stages: job.stages, schema, files, datasets: [...files, ...others], onChange });
   }
 
   #swapFile(after, before) {
-    const { draft } = this;
-    if (after && !this.datasets.some(({ id }) => id === after.id)) this.datasets.unshift(after);
-    draft.files = [...new Set([...draft.files.filter((id) => id !== before?.id), ...(after ? [after.id] : [])])];
-    replaceData(draft.job.stages, before?.id, after?.id);
-    const stages = draft.ownStages ? draft.job.stages : stagesFor(this.#files);
-    draft.job.stages = stages.map((stage) => withData(stage, this.schema, this.#files));
+    this.draft.swapFile(after, before);
     this.#drawStages();
     this.#changed();
   }
 
+  #startOver() {
+    this.draft.discard();
+    location.reload();
+  }
+
   #readYaml() {
     try {
-      this.draft.job = editable(fromYaml(this.#yaml.value), this.schema);
+      this.draft.readYaml(this.#yaml.value);
     } catch (error) {
       fill(this.#yamlFault, notice("error", error.message));
       return this.#allowStart(false);
     }
-    this.draft.ownStages = true;
     this.#drawForm();
     this.#changed({ inYaml: true });
   }
 
   #changed({ inYaml = false } = {}) {
-    const { stages, ...settings } = this.draft.job;
-    if (!inYaml) this.#yaml.value = toYaml({ ...settings, stages });
+    if (!inYaml) this.#yaml.value = this.draft.yaml;
     this.#yaml.rows = this.#yaml.value.split("\n").length + 1;
-    sessionStorage.setItem(DRAFT, JSON.stringify(this.draft));
+    this.draft.keep();
+    const unused = this.draft.unusedFiles.map(({ name }) => name).join(", ");
+    fill(
+      this.#unused,
+      unused !== "" && notice("warning", `No stage reads ${unused}. Add one, or pick it as a stage's data.`),
+    );
     fill(this.#yamlFault);
     fill(this.#refusal);
     this.#allowStart(!lackOf(this.draft.job));
@@ -203,7 +191,7 @@ class NewJobPage {
     fill(this.#refusal, notice("info", "Checking the job against its model and data. This takes some seconds."));
     try {
       const { id } = await post("v1/jobs", this.draft.job, { trial });
-      if (!trial) sessionStorage.removeItem(DRAFT);
+      if (!trial) this.draft.discard();
       if (!this.signal.aborted) location.hash = `#/jobs/${id}`;
     } catch (error) {
       fill(this.#refusal, notice("error", error.message));
@@ -211,30 +199,4 @@ class NewJobPage {
       this.#allowStart(true);
     }
   }
-}
-
-function startOver() {
-  sessionStorage.removeItem(DRAFT);
-  location.reload();
-}
-
-function replaceData(stages, before, after) {
-  for (const stage of stages) {
-    for (const field of ["data", "eval_data"].filter((each) => before && [stage[each]].flat().includes(before))) {
-      const ids = [stage[field]].flat().flatMap((id) => (id === before ? (after ?? []) : id));
-      if (ids.length) stage[field] = ids.length > 1 ? ids : ids[0];
-      else delete stage[field];
-    }
-  }
-}
-
-/** The form can show any job whose stages it knows. All else that may be wrong is for the server to say. */
-function editable(given, schema) {
-  const job = JSON.parse(JSON.stringify(given ?? {})); // Stages that share an anchor stop being one object.
-  const kinds = stageSchemas(schema);
-  if (!isRecord(job) || !Array.isArray(job.stages)) throw new Error("A job has a model, and a list of stages.");
-  if (!job.stages.every((stage) => kinds.has(stage?.kind))) {
-    throw new Error(`Each stage needs a kind. Use one of: ${[...kinds.keys()].join(", ")}.`);
-  }
-  return job;
 }
