@@ -5,33 +5,28 @@ The check at submission and the stage itself both come through here, so what was
 
 import statistics
 from collections import Counter
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, islice
 from pathlib import Path
 
-from onecard.pipeline.checks import DataReport, SkippedRow, gather_facts
+from onecard.pipeline.checks import DataReport, gather_facts
 from onecard.pipeline.data.chat import Chat
-from onecard.pipeline.data.dataset import read_rows
-from onecard.pipeline.data.examples import Example, Examples, tokenize
+from onecard.pipeline.data.examples import Example, Examples
 from onecard.pipeline.data.packing import fresh_tokens
 from onecard.pipeline.data.rendering import rendered
-from onecard.pipeline.data.rows import Prompt, Row
-from onecard.pipeline.data.splits import asked, held_out_count, hold_out, subset, unseen
-from onecard.pipeline.data.token_cache import cache_name, tokenize_once
+from onecard.pipeline.data.rows import Messages, Prompt
+from onecard.pipeline.data.splits import asked, held_out_count, hold_out, unseen
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.lineage import Learnt, Lineage
-from onecard.pipeline.memory.facts import AdapterShape, Lengths, Shape
+from onecard.pipeline.memory.facts import Lengths
 from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.memory.planner import Planner
-from onecard.pipeline.memory.workload import max_length, new_tokens, workload_of
-from onecard.pipeline.model.loading import load_tokenizer
-from onecard.pipeline.model.new_tokens import find_new_tokens
+from onecard.pipeline.memory.workload import require_rows_to_train_on, workload_of
 from onecard.pipeline.protocol import Order
 from onecard.pipeline.rules.running import try_rule
-from onecard.pipeline.spec import Reading, Reinforcing, Reward, Rule, Training
+from onecard.pipeline.spec import Reading, Reinforcing, Rule, Training
 from onecard.pipeline.suitability import read_shapes
+from onecard.pipeline.tokenizing import Shapes, Tokenizing
 
 MOST_ROWS = 10_000
 """Of a stage's data, how many rows are tokenised at submission, while the user waits."""
@@ -56,6 +51,16 @@ class Prepared(StageData):
     plan: Plan
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Chosen:
+    parts: dict[str, Examples]
+    """All that was read, by the field that names its files."""
+    train: list[Example]
+    held_out: list[Example]
+    whole: bool
+    seen_in_training: bool = False
+
+
 def prepare(order: Order, stage: Reading, cache: Path | None = None) -> Prepared:
     """Tokens are kept in the folder `cache`, for the stage's later turns, and for `evaluate`."""
     shapes = read_shapes(order.inputs.with_weights(order.job))
@@ -67,80 +72,34 @@ def prepare(order: Order, stage: Reading, cache: Path | None = None) -> Prepared
 
 
 def read_data(
-    order: Order,
-    stage: Reading,
-    shapes: Mapping[str, Shape | AdapterShape],
-    most_rows: int | None = None,
-    cache: Path | None = None,
+    order: Order, stage: Reading, shapes: Shapes, most_rows: int | None = None, cache: Path | None = None
 ) -> StageData:
-    job, inputs = order.job, order.inputs
-    start = Lineage(job, inputs.bases).start(order.index)
-    shape = shapes[start.base.name]
-    assert isinstance(shape, Shape)
-    tokenizer_folder = inputs.tokenizer_folder(job, start.tokenizer)
-    chat = Chat(load_tokenizer(tokenizer_folder), job.template, job.added_tokens)
-    new = find_new_tokens(chat, inputs.tokenizer_folder(job, start.base.name), shape.vocabulary)
-    limit, added = max_length(stage, shape), 0
-    if reply := new_tokens(stage):
-        # A reply that was cut off is closed before it is scored, and that must fit the model too.
-        added = reply + len(chat.closing)
-        limit = min(limit - reply, (shape.positions or limit + added) - added)
-
-    def read_files(names: list[str], max_rows: int | None = None, only: Container[Hashable] | None = None) -> Examples:
-        files = [inputs.datasets[name] for name in names]
-        rows: Iterable[Row | SkippedRow] = chain.from_iterable(read_rows(file, stage.data_kind) for file in files)
-        if only is not None:
-            rows = (row for row in rows if isinstance(row, Prompt) and row.messages in only)
-        rows = islice(subset(rows, max_rows, stage.seed) if max_rows else rows, most_rows)
-        as_tokens = partial(tokenize, chat=chat, limit=limit, scored=isinstance(stage, Reward))
-        if cache and only is None:
-            picked = stage.kind, [(file.name, file.columns) for file in files], max_rows, stage.seed
-            sources = [*(file.path for file in files), *sorted(tokenizer_folder.glob("*.*"))]
-            name = cache_name(sources, [picked, limit, job.template, job.added_tokens])
-            examples = tokenize_once(list(rows), as_tokens, cache / name)
-        else:
-            examples = as_tokens(rows)
-        if files and not examples.kept:
-            origin = ", ".join(file.name for file in files)
-            raise JobError(f"no row of {origin} can be used: {'; '.join(examples.losses())}.")
-        return examples
-
-    whole, seen = True, False
+    files = Tokenizing(order, stage, shapes, most_rows, cache)
     if isinstance(stage, Training):
-        parts = {"data": read_files(stage.data, stage.max_rows), "eval_data": read_files(stage.eval_data)}
+        chosen = _for_training(stage, files)
     else:
-        earlier = _earlier_data(order, shapes, most_rows, cache)
-        names, only = (stage.data, None) if stage.data else _trainers_prompts(order, earlier)
-        parts = {"data": read_files(names, stage.max_rows, only)}
-        seen = not _drop_seen(parts["data"], earlier.values())
-        whole = bool(stage.data) or all(each.report.lengths for each in earlier.values())
-    rows_read = max(part.rows_read for part in parts.values())
-    whole &= rows_read != most_rows or rows_read == stage.max_rows
-    train, held_out = (
-        _divide(stage, parts["data"], parts["eval_data"], whole=whole)
-        if isinstance(stage, Training)
-        else (parts["data"].kept, [])
-    )
-    scope = "" if whole else f" (first {most_rows:,} rows)"
+        chosen = _for_evaluation(order, stage, files, _earlier_data(order, shapes, most_rows, cache))
+    train, held_out, parts = chosen.train, chosen.held_out, chosen.parts
     report = DataReport(
         used=len(train),
         held_out=len(held_out),
         cut=sum(example.cut for example in train + held_out),
         skipped=sum((part.skipped for part in parts.values()), Counter()),
-        example=rendered(train[0], chat),
-        lengths=_measure(train, held_out, added) if whole else None,
-        new_tokens=len(new),
+        example=rendered(train[0], files.chat),
+        lengths=_measure(train, held_out, files.reply_room) if chosen.whole else None,
+        new_tokens=len(files.new_tokens),
     )
-    notes = ["no prompt is held out, so it samples new replies to the training ones."] * seen
+    scope = "" if chosen.whole else f" (first {most_rows:,} rows)"
+    notes = ["no prompt is held out, so it samples new replies to the training ones."] * chosen.seen_in_training
     notes += [f"{name}{scope}: {'; '.join(part.losses())}." for name, part in parts.items() if part.losses()]
     return StageData(
-        start=start,
-        chat=chat,
+        start=files.start,
+        chat=files.chat,
         train=train,
         held_out=held_out,
         report=report,
-        rows_read=rows_read,
-        seen_in_training=seen,
+        rows_read=max(part.rows_read for part in parts.values()),
+        seen_in_training=chosen.seen_in_training,
         notes=notes,
     )
 
@@ -152,9 +111,23 @@ def try_rules(order: Order, data: StageData) -> None:
             try_rule(reward, order.inputs.rules, prompts)
 
 
-def _earlier_data(
-    order: Order, shapes: Mapping[str, Shape | AdapterShape], most_rows: int | None, cache: Path | None
-) -> dict[int, StageData]:
+def _for_training(stage: Training, files: Tokenizing) -> _Chosen:
+    data, given = files.read(stage.data, stage.max_rows), files.read(stage.eval_data)
+    whole = files.is_whole(max(data.rows_read, given.rows_read))
+    train, held_out = _divide(stage, data, given, whole=whole)
+    return _Chosen(parts={"data": data, "eval_data": given}, train=train, held_out=held_out, whole=whole)
+
+
+def _for_evaluation(order: Order, stage: Reading, files: Tokenizing, earlier: Mapping[int, StageData]) -> _Chosen:
+    names, only = (stage.data, None) if stage.data else _trainers_prompts(order, earlier)
+    prompts = files.read(names, stage.max_rows, only)
+    seen = not _drop_seen(prompts, earlier.values())
+    all_offered = bool(stage.data) or all(each.report.lengths for each in earlier.values())
+    whole = all_offered and files.is_whole(prompts.rows_read)
+    return _Chosen(parts={"data": prompts}, train=prompts.kept, held_out=[], whole=whole, seen_in_training=seen)
+
+
+def _earlier_data(order: Order, shapes: Shapes, most_rows: int | None, cache: Path | None) -> dict[int, StageData]:
     return {
         index: read_data(order.model_copy(update={"index": index}), stage, shapes, most_rows, cache)
         for index, stage in enumerate(order.job.stages[: order.index])
@@ -162,7 +135,7 @@ def _earlier_data(
     }
 
 
-def _trainers_prompts(order: Order, earlier: Mapping[int, StageData]) -> tuple[list[str], set[Hashable]]:
+def _trainers_prompts(order: Order, earlier: Mapping[int, StageData]) -> tuple[list[str], set[Messages]]:
     """The prompts that the policy's stage held out, or else all of its own; and the files that have their columns."""
     index = order.job.policy_stage(order.index)
     assert index is not None  # The schema has made sure.
@@ -171,7 +144,7 @@ def _trainers_prompts(order: Order, earlier: Mapping[int, StageData]) -> tuple[l
     prompts = set(filter(None, map(asked, data.held_out))) or set(filter(None, map(asked, data.train)))
     if not prompts:
         raise JobError(f"the data of stage {index + 1} has no prompts to sample replies to. Give this stage 'data'.")
-    return stage.datasets, {*prompts}
+    return stage.datasets, prompts
 
 
 def _drop_seen(prompts: Examples, earlier: Iterable[StageData]) -> bool:
@@ -193,8 +166,8 @@ def _divide(stage: Training, data: Examples, given: Examples, *, whole: bool) ->
             given.skipped["also in the training data"] = repeated
         return data.kept, held_out
     count, seed = held_out_count(stage, data.kept), None if stage.eval_size == "auto" else stage.seed
-    if whole and stage.eval_size != "auto" and count >= len(data.kept):
-        raise JobError(f"eval_size would hold out {count:,} of {len(data.kept):,} rows, and leave none to train on.")
+    if whole and stage.eval_size != "auto":
+        require_rows_to_train_on(stage, count, len(data.kept))
     train, held_out = hold_out(data.kept, count, seed) if count else (data.kept, [])
     if repeated := len(data.kept) - len(train) - len(held_out):
         data.skipped["held out, and the same as a training row"] = repeated

@@ -180,6 +180,15 @@ def max_length(stage: Reading, shape: Shape) -> int:
     return length
 
 
+def require_rows_to_train_on(stage: Training, held_out: int, rows: int) -> None:
+    """`rows` is 0 where they have not been counted."""
+    if held_out >= rows > 0:
+        raise JobError(
+            f"The eval_size of {stage.kind} would hold out {held_out:,} of {rows:,} rows, and leave none to train on. "
+            "Lower it."
+        )
+
+
 def workload_of(job: Job, index: int, facts: Facts) -> Workload:
     """For a job whose `auto` settings are settled."""
     stage, lineage = job.stages[index], Lineage(job, facts.bases)
@@ -209,8 +218,8 @@ def _lengths(stage: Reading, shape: Shape, known: Lengths | None, rows: int) -> 
     largest = longest * (2 if stage.data_kind == "preference" else 1)
     read = 2 if isinstance(stage, Reward) else new_tokens(stage) or largest
     if known is None:
-        if isinstance(stage, Training) and isinstance(stage.eval_size, float) and stage.eval_size >= rows > 0:
-            raise JobError(f"The eval_size of {stage.kind} would hold out all of its {rows:,} rows.")
+        if isinstance(stage, Training) and isinstance(stage.eval_size, float):
+            require_rows_to_train_on(stage, int(stage.eval_size), rows)
         return Lengths(
             examples=rows, longest_row=longest, largest_example=largest, mean_example=largest, most_read=read
         )

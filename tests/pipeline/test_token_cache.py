@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from onecard.pipeline import preparation
+from onecard.pipeline import preparation, tokenizing
 from onecard.pipeline.data import token_cache
 from tests.workbench import conversations, dpo, pairs, ppo, reward, sft
 
@@ -41,8 +41,8 @@ def test_a_later_turn_gets_the_same_examples_without_tokenising(job, stage, monk
     bench = job(stage)
     expected = prepared(bench, cached=False)
     assert prepared(bench) == expected
-    tokenize = preparation.tokenize
-    monkeypatch.setattr(preparation, "tokenize", lambda rows, **how: pytest.fail() if rows else tokenize(rows, **how))
+    tokenize = tokenizing.tokenize
+    monkeypatch.setattr(tokenizing, "tokenize", lambda rows, **how: pytest.fail() if rows else tokenize(rows, **how))
     assert prepared(bench) == expected
 
 
