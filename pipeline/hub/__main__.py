@@ -16,8 +16,8 @@ from onecard.pipeline.hub.messages import (
     JoinFiles,
     ListDataset,
     PinModel,
-    Reply,
     Request,
+    Response,
 )
 from onecard.pipeline.hub.pinning import pin
 from onecard.pipeline.hub.weights import fetch_weights
@@ -28,11 +28,11 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _say(reply: Reply) -> None:
+def _say(reply: Response) -> None:
     print(reply.model_dump_json(), flush=True)
 
 
-def _serve(request: Request) -> Reply:
+def _serve(request: Request) -> Response:
     match request:
         case PinModel():
             return pin(request)

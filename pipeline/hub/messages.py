@@ -116,4 +116,4 @@ class JoinFiles(Offline):
 Request = Annotated[
     PinModel | FetchWeights | ListDataset | FindSplit | FetchFiles | JoinFiles, Field(discriminator="ask")
 ]
-Reply = Annotated[Snapshot | Progress | Listing | Split | Files | Joined | Refusal, Field(discriminator="answer")]
+Response = Annotated[Snapshot | Progress | Listing | Split | Files | Joined | Refusal, Field(discriminator="answer")]

@@ -11,17 +11,17 @@ from pydantic import TypeAdapter, ValidationError
 from onecard.pipeline.checks import Refusal
 from onecard.pipeline.environment import hub_environment, offline_environment
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.hub.messages import Reply, Request
+from onecard.pipeline.hub.messages import Request, Response
 
 Expected = TypeVar("Expected")
-_REPLY: TypeAdapter[Reply] = TypeAdapter(Reply)
+_RESPONSE: TypeAdapter[Response] = TypeAdapter(Response)
 
 
 class HubProcess:
     """Serves one request. Its stdin stays open as a lifeline, so it cannot outlive this process."""
 
     def __init__(self, request: Request) -> None:
-        self.said: Reply | None = None
+        self.said: Response | None = None
         """The last thing."""
         self.complaint = ""
         """The last line that was no reply: after a crash, its cause."""
@@ -53,7 +53,7 @@ class HubProcess:
             self._process.stdin.flush()
         for line in self._process.stdout:
             try:
-                self.said = _REPLY.validate_json(line)
+                self.said = _RESPONSE.validate_json(line)
             except ValidationError:
                 self.complaint = line.decode(errors="replace").strip()[:400] or self.complaint
 

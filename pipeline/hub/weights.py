@@ -11,8 +11,8 @@ from onecard.pipeline.hub.commit import Commit, look_up
 from onecard.pipeline.hub.messages import Progress, Snapshot
 from onecard.pipeline.hub.pinning import fetch_small_files
 from onecard.pipeline.hub.refusals import Outage
+from onecard.pipeline.memory.footprint import GIB
 
-GIB = 2**30
 SPARE_BYTES = GIB
 """What a download leaves free."""
 REPORT_SECONDS = 0.5

@@ -27,12 +27,15 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainerState:
     """A function's `trainer_state`, under transformers' names."""
 
     global_step: int = 0
     max_steps: int = 1
     epoch: float = 0.0
+
+
+AT_START = TrainerState()
 
 
 class BadScore(JobError):
@@ -71,8 +74,8 @@ class Caller:
         given = SUPPLIED | self._args.keys()
         return [name for name, p in self._parameters.items() if p.default is p.empty and name not in given]
 
-    def __call__(self, attempts: Sequence[Attempt], progress: Progress) -> list[float]:
-        keywords = {**self._columns(attempts), **self._args, **_supplied(attempts, progress)}
+    def __call__(self, attempts: Sequence[Attempt], state: TrainerState) -> list[float]:
+        keywords = {**self._columns(attempts), **self._args, **_supplied(attempts, state)}
         if not takes_any_keyword(self._function):
             keywords = {name: value for name, value in keywords.items() if name in self._parameters}
         result = self._function(**keywords)
@@ -90,7 +93,7 @@ class Caller:
         return {name: [row.get(name, row.get(name.lower())) for row in rows] for name in sorted(names)}
 
 
-def _supplied(attempts: Sequence[Attempt], progress: Progress) -> dict[str, object]:
+def _supplied(attempts: Sequence[Attempt], state: TrainerState) -> dict[str, object]:
     return {
         "prompts": [
             [asdict(message) for message in a.prompt.messages]
@@ -102,7 +105,7 @@ def _supplied(attempts: Sequence[Attempt], progress: Progress) -> dict[str, obje
             [{"role": "assistant", "content": a.reply}] if a.prompt.conversational else a.reply for a in attempts
         ],
         "completion_ids": [a.reply_ids for a in attempts],
-        "trainer_state": progress,
+        "trainer_state": state,
         "log_extra": lambda column, values: None,
         "log_metric": lambda name, value: None,
     }

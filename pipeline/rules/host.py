@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pydantic import ValidationError
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.rules.calling import Attempt, BadScore, Caller, Progress
+from onecard.pipeline.rules.calling import Attempt, BadScore, Caller, TrainerState
 from onecard.pipeline.rules.process import Failure
 from onecard.pipeline.rules.sources import Offer, Source, describe
 
@@ -28,8 +28,8 @@ class Host:
         self._caller = Caller(source.open()[name], args)
         return self._caller.needed_columns
 
-    def score(self, attempts: Sequence[Attempt], progress: Progress) -> list[float]:
-        return self._caller(attempts, progress)
+    def score(self, attempts: Sequence[Attempt], state: TrainerState) -> list[float]:
+        return self._caller(attempts, state)
 
 
 def _serve(connection: Connection) -> None:

@@ -7,19 +7,17 @@ from typing import Self
 
 from onecard.pipeline.data.rows import Prompt
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.rules.calling import Attempt, Progress
+from onecard.pipeline.rules.calling import AT_START, Attempt, TrainerState
 from onecard.pipeline.rules.catalogue import find_offer, suggestion
 from onecard.pipeline.rules.process import LOAD_SECONDS, Failure, RuleProcess
 from onecard.pipeline.rules.sources import BuiltIn, Offer
 from onecard.pipeline.spec import Rule
 
-__all__ = ["Attempt", "Progress", "RunningRule", "try_rule"]
-
+Progress = TrainerState
 CALL_SECONDS = 120
 _TRIED_ROWS = 4
 _CHECKED_AT_ONCE = 1024
 _STAND_INS = ("The answer is 4.", "")
-_START = Progress()
 
 
 class RunningRule:
@@ -44,12 +42,12 @@ class RunningRule:
     def close(self) -> None:
         self._process.close()
 
-    def score(self, attempts: Sequence[Attempt], progress: Progress = _START) -> list[float]:
+    def score(self, attempts: Sequence[Attempt], state: TrainerState = AT_START) -> list[float]:
         """A row for which the function returns None scores 0."""
         try:
-            return self._call(attempts, progress) if attempts else []
+            return self._call(attempts, state) if attempts else []
         except Failure as failure:
-            raise JobError(self._blame(failure, attempts, progress)) from None
+            raise JobError(self._blame(failure, attempts, state)) from None
 
     def _check_arguments(self, offer: Offer) -> None:
         """`**kwargs` is there for the columns, and would swallow a misspelt argument."""
@@ -66,20 +64,20 @@ class RunningRule:
         except Failure as failure:
             raise JobError(f"{self._subject} cannot start with these `args`. {failure}") from None
 
-    def _call(self, attempts: Sequence[Attempt], progress: Progress) -> list[float]:
+    def _call(self, attempts: Sequence[Attempt], state: TrainerState) -> list[float]:
         if not self._process.running:
             self._load()
-        return list(self._process.ask("score", list(attempts), progress, seconds=self._seconds))
+        return list(self._process.ask("score", list(attempts), state, seconds=self._seconds))
 
-    def _blame(self, failure: Failure, attempts: Sequence[Attempt], progress: Progress) -> str:
+    def _blame(self, failure: Failure, attempts: Sequence[Attempt], state: TrainerState) -> str:
         if failure.row is not None or len(attempts) == 1:
             return f"{self._subject} failed. {failure} The row has {_show(attempts[failure.row or 0])}."
         deadline = time.monotonic() + self._seconds
         for attempt in attempts:
             try:
-                self._call([attempt], progress)
+                self._call([attempt], state)
             except Failure as alone:
-                return self._blame(alone, [attempt], progress)
+                return self._blame(alone, [attempt], state)
             if time.monotonic() > deadline:
                 break
         return (

@@ -12,11 +12,11 @@ from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics
 from onecard.pipeline.spec import Dpo
 from onecard.pipeline.stages.context import Context
-from onecard.pipeline.stages.training import TrainingStage
+from onecard.pipeline.stages.training import TrainingStage, count_tokens
 from onecard.pipeline.train.loop import Progress
 from onecard.pipeline.train.losses import preference_loss
 from onecard.pipeline.train.optimiser import Optimiser
-from onecard.pipeline.train.statistics import share_won
+from onecard.pipeline.train.statistics import judge_pairs
 
 
 class DpoStage(TrainingStage):
@@ -36,8 +36,7 @@ class DpoStage(TrainingStage):
                 self.optimiser.accumulate(preference_loss(*part.T).sum() / len(pairs))
                 rewards.append(part.detach())
             self.optimiser.step()
-        tokens = sum(len(row.ids) for pair in pairs for row in pair.rows)
-        return Progress(_describe(torch.cat(rewards)) | {"tokens": tokens})
+        return Progress(_describe(torch.cat(rewards)) | {"tokens": count_tokens(pairs)})
 
     def reference_logprobs(self, pairs: Sequence[Example]) -> Tensor:
         """Of each whole reply: [pairs, 2]."""
@@ -61,10 +60,5 @@ class DpoStage(TrainingStage):
 
 
 def _describe(rewards: Tensor) -> Metrics:
-    chosen, rejected = rewards.T
-    return {
-        "loss": preference_loss(chosen, rejected).mean().item(),
-        "accuracy": share_won(chosen, rejected),
-        "chosen_reward": chosen.mean().item(),
-        "rejected_reward": rejected.mean().item(),
-    }
+    chosen, rejected = rewards.mean(0).tolist()
+    return judge_pairs(rewards) | {"chosen_reward": chosen, "rejected_reward": rejected}

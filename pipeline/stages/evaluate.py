@@ -20,7 +20,6 @@ from onecard.pipeline.model.sampling import Sampling
 from onecard.pipeline.model.starting import every_weight
 from onecard.pipeline.preparation import Prepared, prepare
 from onecard.pipeline.protocol import Metrics, Noted, Result
-from onecard.pipeline.rules.running import Progress
 from onecard.pipeline.spec import Evaluate, Reinforcing
 from onecard.pipeline.stages.comparison import Comparison, Side
 from onecard.pipeline.stages.context import Context
@@ -28,9 +27,9 @@ from onecard.pipeline.stages.rewards import Rewards
 from onecard.pipeline.stages.rollouts import Rollouts, episodes_of
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import load_start
-from onecard.pipeline.train import stepping
 from onecard.pipeline.train.checkpoints import State
 from onecard.pipeline.train.fitting import Fitting
+from onecard.pipeline.train.stepping import Progress, Stepping
 
 Sides = tuple[Side, Side]
 FIRST_NOISE = 10**9
@@ -73,7 +72,7 @@ class Evaluation:
         with self.device.phase("rollout"):
             episodes = self.rollouts(policy, self._prompts_of(step), FIRST_NOISE + step)
         with self.device.phase("score"):
-            scores, count = self.rewards.each(episodes, Progress()), self.training_rewards
+            scores, count = self.rewards.each(episodes), self.training_rewards
         with self.device.phase("estimate"):
             log_ratios = torch.zeros(len(episodes))
             if policy is not self.before:
@@ -93,7 +92,7 @@ def _trained_policy(sources: Sources, model: PreTrainedModel) -> Role:
     return every_weight(Role(), load_whole(sources.folder(learnt.base)), logits=True)
 
 
-class Comparing(stepping.Stepping):
+class Comparing(Stepping):
     def __init__(self, run: Evaluation, fitting: Fitting, context: Context) -> None:
         super().__init__(fitting, context.folder, context.stop)
         self._run = run
@@ -104,13 +103,13 @@ class Comparing(stepping.Stepping):
         before, after = map(Side.join, zip(*self._sides, strict=True))
         return Comparison(before, after, self._run.chat, self._run.reinforced)
 
-    def work(self, step: int) -> stepping.Progress:
+    def work(self, step: int) -> Progress:
         device = self.fitting.device
         start = device.clock()
         before, after = self.fitting.attempt("Evaluation", partial(self._run.compare, step), self.follow_plan)
         self._sides.append((before, after))
         metrics = {"seconds": device.clock() - start} | device.take_counts()
-        return stepping.Progress(metrics, after.samples(self._run.chat)[:SAMPLES_SHOWN])
+        return Progress(metrics, after.samples(self._run.chat)[:SAMPLES_SHOWN])
 
     def follow_plan(self) -> None:
         self._run.backbone.follow(self.fitting.plan)

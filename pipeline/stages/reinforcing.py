@@ -18,7 +18,7 @@ from onecard.pipeline.model.roles import Role
 from onecard.pipeline.model.sampling import Sampling
 from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics, Sample
-from onecard.pipeline.rules.running import Progress
+from onecard.pipeline.rules.calling import TrainerState
 from onecard.pipeline.spec import Reinforcing
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.guards import require_better_than_chance
@@ -26,7 +26,7 @@ from onecard.pipeline.stages.rewards import Episode, Rewards
 from onecard.pipeline.stages.rollouts import EVALUATION_STEP, Rollouts
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import TrainingStage
-from onecard.pipeline.train.collapse import Reply, describe
+from onecard.pipeline.train.collapse import Fingerprint, describe
 from onecard.pipeline.train.experience import Experience
 from onecard.pipeline.train.guard import Guard
 
@@ -41,7 +41,7 @@ class ReinforcingStage(TrainingStage):
             require_better_than_chance(Sources(context), judge)
         self.rewards = Rewards(Sources(context), judges)
         super().__init__(context, prepared)
-        self.stage, self.chat = stage, prepared.chat
+        self.stage, self.chat, self.temperature = stage, prepared.chat, stage.temperature
         self.policy, self.reference = self.role, self.received.role.frozen(self.device.place, self.device.dtype)
         self.rewards.attach(self.backbone, self.chat, self.resources, stage.batch_size)
         sampling = Sampling(
@@ -57,7 +57,7 @@ class ReinforcingStage(TrainingStage):
             # Prompts that training has used serve nearly as well, since each reply to them is new.
             self.measure, self.ranked_every = "recent_reward", self._recent_steps
         self._step = 1
-        self._replies: list[Reply] = []
+        self._replies: list[Fingerprint] = []
 
     @property
     def _recent_steps(self) -> int:
@@ -77,11 +77,11 @@ class ReinforcingStage(TrainingStage):
     def score(self, episodes: Sequence[Episode], step: int) -> tuple[Tensor, Metrics]:
         stage, work, self._step = self.stage, self.prepared.planner.work, step
         epoch = (step - 1) * stage.prompts_per_step / work.lengths.examples
-        parts = self.rewards.each(episodes, Progress(step - 1, work.steps, epoch))
+        parts = self.rewards.each(episodes, TrainerState(step - 1, work.steps, epoch))
         means = {f"reward_{number}": mean for number, mean in enumerate(parts.mean(1).tolist(), 1) if len(parts) > 1}
         cut_off = torch.tensor([not self.chat.ended(episode.reply) for episode in episodes])
         scores = self.rewards.total(parts) - stage.reward_baseline - stage.missing_eos_penalty * cut_off
-        self._replies = [Reply.of(each.prompt, each.reply, self.chat.reply_text(each.reply)) for each in episodes]
+        self._replies = [Fingerprint.of(each.prompt, each.reply, self.chat.reply_text(each.reply)) for each in episodes]
         return scores, means | describe(self._replies) | {
             "reward": scores.mean().item(),
             "ended": 1 - cut_off.double().mean().item(),
@@ -89,7 +89,7 @@ class ReinforcingStage(TrainingStage):
         }
 
     def logprobs(self, role: Role, rows: list[Tokens], states: Tensor) -> Tensor:
-        return self.backbone.logprobs(role, rows, states, self.stage.temperature)
+        return self.backbone.logprobs(role, rows, states, self.temperature)
 
     def learn(self, experience: Experience, step: int) -> Metrics:
         reports = []
@@ -128,4 +128,4 @@ class ReinforcingStage(TrainingStage):
 
     def export(self, folder: Path) -> Probe:
         episodes = self.roll_out(self.prepared.train[:PROBE_ROWS], EVALUATION_STEP)
-        return self.export_policy(folder, (each.actions.ids for each in episodes), self.stage.temperature)
+        return self.export_policy(folder, (each.actions.ids for each in episodes))

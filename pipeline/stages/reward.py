@@ -12,20 +12,25 @@ from onecard.pipeline.data.splits import epoch_batch
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.model.reloading import Probe
 from onecard.pipeline.model.roles import Head
+from onecard.pipeline.model.tokenizer_files import save_tokenizer
 from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics, Noted
 from onecard.pipeline.spec import Reward
 from onecard.pipeline.stages.context import Context
-from onecard.pipeline.stages.training import TrainingStage, probe_rows
+from onecard.pipeline.stages.training import TrainingStage, count_tokens, probe_rows
 from onecard.pipeline.train.loop import Progress
 from onecard.pipeline.train.losses import preference_loss
 from onecard.pipeline.train.optimiser import Optimiser
-from onecard.pipeline.train.statistics import share_won, wilson_interval
+from onecard.pipeline.train.statistics import judge_pairs, share_won, wilson_interval
 
 CENTRING_PAIRS = 256
 
 
 class RewardStage(TrainingStage):
+    head: Head
+    measure = "eval_accuracy"
+    """Its loss rises as it grows confident, while it still gets more pairs right."""
+
     def __init__(self, context: Context, stage: Reward, prepared: Prepared) -> None:
         super().__init__(context, prepared)
         self.stage = stage
@@ -38,9 +43,9 @@ class RewardStage(TrainingStage):
         pairs = self.begin(step)
         with self.device.phase("learn"):
             passes = self.backbone.passes([pair.rows for pair in pairs])
-            metrics = self._judge(torch.cat([self._learn(rows, len(pairs)) for _, rows in passes]))
+            metrics = judge_pairs(torch.cat([self._learn(rows, len(pairs)) for _, rows in passes]))
             self.optimiser.step()
-        return Progress(metrics | {"tokens": sum(len(row.ids) for pair in pairs for row in pair.rows)})
+        return Progress(metrics | {"tokens": count_tokens(pairs)})
 
     def _learn(self, rows: list[Tokens], pairs_in_batch: int) -> Tensor:
         scores = self.head(self.backbone.states(self.role, rows)).view(-1, 2)
@@ -52,7 +57,7 @@ class RewardStage(TrainingStage):
             message = "No pair is held out, so nothing shows that the reward model is better than chance."
             self.context.folder.append_event(Noted(level="warning", message=message))
             return {}
-        metrics = self._judge(self._score_pairs(pairs))
+        metrics = judge_pairs(self._score_pairs(pairs))
         low, high = wilson_interval(metrics["accuracy"], len(pairs))
         lengths = torch.tensor([[len(row.ids) for row in pair.rows] for pair in pairs])
         longer_wins = share_won(*lengths.T)
@@ -68,19 +73,17 @@ class RewardStage(TrainingStage):
     def export(self, folder: Path) -> Probe:
         sample = epoch_batch(self.prepared.train, CENTRING_PAIRS, self.stage.seed, step=1)
         self.head.offset.sub_(self._score_pairs(sample).mean())
-        self.prepared.chat.pad_apart_from_closing()
-        self.save(folder, self.head)
+        self.save(folder)
         rows = probe_rows(pair.rows[0].ids for pair in self.prepared.train)
         scores = self._score([Tokens.read_at_end(np.array(row, np.int32)) for row in rows])
         return Probe(rows=rows, outputs=scores.tolist())
+
+    def save_text_settings(self, folder: Path) -> None:
+        self.prepared.chat.pad_apart_from_closing()
+        save_tokenizer(self.prepared.chat.tokenizer, folder)
 
     def _score(self, rows: Sequence[Tokens]) -> Tensor:
         return torch.cat(self.backbone.measure(self.role, rows, lambda _, states: self.head(states)))
 
     def _score_pairs(self, pairs: Sequence[Example]) -> Tensor:
         return self._score([row for pair in pairs for row in pair.rows]).view(-1, 2)
-
-    @staticmethod
-    def _judge(scores: Tensor) -> Metrics:
-        chosen, rejected = scores.T
-        return {"loss": preference_loss(chosen, rejected).mean().item(), "accuracy": share_won(chosen, rejected)}

@@ -22,7 +22,8 @@ from onecard.pipeline.model.placing import place_whole
 from onecard.pipeline.model.reloading import load_whole, with_adapter
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.protocol import Sample
-from onecard.pipeline.rules.running import Attempt, Progress, RunningRule
+from onecard.pipeline.rules.calling import AT_START, Attempt, TrainerState
+from onecard.pipeline.rules.running import RunningRule
 from onecard.pipeline.spec import Classifier, Rule
 from onecard.pipeline.stages.sources import Sources
 
@@ -55,7 +56,7 @@ class Episode:
 
 
 class Scorer(Protocol):
-    def __call__(self, episodes: Sequence[Episode], progress: Progress) -> Tensor:
+    def __call__(self, episodes: Sequence[Episode], state: TrainerState) -> Tensor:
         """[episodes], on the host."""
 
 
@@ -78,7 +79,7 @@ class AdapterScorer:
             backbone, chat, reader, saved.role.frozen(device.place, device.dtype), saved.head.frozen(device.place)
         )
 
-    def __call__(self, episodes: Sequence[Episode], progress: Progress) -> Tensor:
+    def __call__(self, episodes: Sequence[Episode], state: TrainerState) -> Tensor:
         rows = [episode.as_read(self.chat, self.reader) for episode in episodes]
         return torch.cat(self.backbone.measure(self.role, rows, lambda _, states: self.head(states)))
 
@@ -90,7 +91,7 @@ class GuestScorer:
     reader: Reader
     classifier: VisitingClassifier
 
-    def __call__(self, episodes: Sequence[Episode], progress: Progress) -> Tensor:
+    def __call__(self, episodes: Sequence[Episode], state: TrainerState) -> Tensor:
         rows = [episode.as_read(self.chat, self.reader) for episode in episodes]
         with self.backbone.residency.making_room():
             return self.classifier.score(rows, self.backbone.plan.tokens_per_pass)
@@ -116,10 +117,10 @@ class RuleScorer:
     at_once: int
     """Its time limit is for one call, so an evaluation must not make larger ones than training does."""
 
-    def __call__(self, episodes: Sequence[Episode], progress: Progress) -> Tensor:
+    def __call__(self, episodes: Sequence[Episode], state: TrainerState) -> Tensor:
         attempts = [Attempt(each.source, self.chat.reply_text(each.reply), each.reply.tolist()) for each in episodes]
         calls = (attempts[start : start + self.at_once] for start in range(0, len(attempts), self.at_once))
-        return torch.tensor([score for call in calls for score in self.rule.score(call, progress)])
+        return torch.tensor([score for call in calls for score in self.rule.score(call, state)])
 
 
 class Rewards:
@@ -146,11 +147,11 @@ class Rewards:
         """The first that reads the policy's own tokens."""
         return next((one for one in self.scorers if isinstance(one, AdapterScorer) and not one.reader), None)
 
-    def each(self, episodes: Sequence[Episode], progress: Progress) -> Tensor:
+    def each(self, episodes: Sequence[Episode], state: TrainerState = AT_START) -> Tensor:
         """[rewards, episodes], before their weights."""
         scores = torch.empty(len(self.scorers), len(episodes))
         for row, scorer in zip(scores, self.scorers, strict=True):
-            row.copy_(scorer(episodes, progress))
+            row.copy_(scorer(episodes, state))
         if not scores.isfinite().all():
             raise JobError("The reward model gave a score that is NaN or infinite. Use a wider precision.")
         return scores

@@ -12,7 +12,7 @@ from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics
 from onecard.pipeline.spec import Sft
 from onecard.pipeline.stages.context import Context
-from onecard.pipeline.stages.training import TrainingStage
+from onecard.pipeline.stages.training import TrainingStage, count_tokens
 from onecard.pipeline.train.loop import Progress
 from onecard.pipeline.train.optimiser import Optimiser
 
@@ -30,7 +30,7 @@ class SftStage(TrainingStage):
         with self.device.phase("learn"):
             loss = float(sum(self.optimiser.accumulate(share) for share in self.loss_by_pass(batch)))
             self.optimiser.step()
-        return Progress({"loss": loss, "tokens": sum(len(row.ids) for example in batch for row in example.rows)})
+        return Progress({"loss": loss, "tokens": count_tokens(batch)})
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:

@@ -31,7 +31,7 @@ from onecard.pipeline.model.starting import every_weight, new_adapter, with_toke
 from onecard.pipeline.model.tokenizer_files import save_tokenizer
 from onecard.pipeline.preparation import MOST_ROWS, Prepared, prepare
 from onecard.pipeline.protocol import Metrics, Noted, Result
-from onecard.pipeline.spec import Reinforcing, Reward, Training
+from onecard.pipeline.spec import Training
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.train.fitting import Fitting
@@ -57,8 +57,10 @@ def load_start(
 
 
 class TrainingStage(Algorithm):
-    head: Head
+    head: Head | None = None
     """Only a reward model has one."""
+    temperature = 1.0
+    """At which the policy is trained, and so is to be sampled."""
 
     def __init__(self, context: Context, prepared: Prepared) -> None:
         super().__init__()
@@ -72,10 +74,6 @@ class TrainingStage(Algorithm):
         role = every_weight(self.received.role, model, logits=work.needs_logits) if work.full else self.received.role
         self.backbone = Backbone(model, self.device, prepared.plan, work.storage, logits=work.needs_logits)
         self.role = replace(role, dropout=lora.dropout * work.dropout).trainable(self.device.place)
-        self._scoring = isinstance(work.stage, Reward)
-        if self._scoring:
-            # Its loss rises as it grows confident, while it still gets more pairs right.
-            self.measure = "eval_accuracy"
 
     @abstractmethod
     def export(self, folder: Path) -> Probe:
@@ -87,39 +85,34 @@ class TrainingStage(Algorithm):
         self.backbone.noise.manual_seed(int(np.random.SeedSequence([work.stage.seed, step]).generate_state(1)[0]))
         return epoch_batch(self.prepared.train, work.batch_size, work.stage.seed, step)
 
-    def save(self, folder: Path, head: Head | None = None) -> None:
-        self._save_weights(folder, head)
-        save_tokenizer(self.prepared.chat.tokenizer, folder)
+    def save(self, folder: Path) -> None:
+        shutil.copytree(self._text_settings, folder, dirs_exist_ok=True)
+        if self.role.weights:
+            base = load_base(self.base, self.prepared.chat.tokenizer, scoring=bool(self.head))
+            write_merged(base, self.role, self.head, folder)
+        else:
+            name, revision = self.sources.public_name(self.prepared.start.base)
+            save_adapter(folder, SavedAdapter(self.role, self.head), self.backbone.model, name, revision)
 
     def save_as_it_stands(self, parent: Path) -> None:
-        folder = parent / output_name(self.context.order.job, self.context.order.index)
-        shutil.copytree(self._beside_weights, folder)
-        self._save_weights(folder, self.head if self._scoring else None)
+        self.save(parent / output_name(self.context.order.job, self.context.order.index))
+
+    def save_text_settings(self, folder: Path) -> None:
+        """The files that no step changes."""
+        plain_sampling(self.prepared.chat, self.temperature).save_pretrained(folder)
+        save_tokenizer(self.prepared.chat.tokenizer, folder)
 
     @cached_property
-    def _beside_weights(self) -> Path:
-        """The files that no step changes. A tokenizer is slow to save."""
-        folder = Path(self.resources.enter_context(TemporaryDirectory(".partial", dir=self.context.folder.path)))
-        chat, stage = self.prepared.chat, self.prepared.planner.work.stage
-        if self._scoring:
-            chat.pad_apart_from_closing()
-        else:
-            plain_sampling(chat, stage.temperature if isinstance(stage, Reinforcing) else 1.0).save_pretrained(folder)
-        save_tokenizer(chat.tokenizer, folder)
+    def _text_settings(self) -> Path:
+        """Saved once, and then copied: a tokenizer is slow to save."""
+        scratch = self.resources.enter_context(TemporaryDirectory(".partial", dir=self.context.folder.path))
+        # Within it, because a copy of the folder takes its mode, and only its owner may enter a temporary one.
+        (folder := Path(scratch, "files")).mkdir()
+        self.save_text_settings(folder)
         return folder
 
-    def _save_weights(self, folder: Path, head: Head | None) -> None:
-        if self.role.weights:
-            write_merged(
-                load_base(self.base, self.prepared.chat.tokenizer, scoring=bool(head)), self.role, head, folder
-            )
-        else:
-            base = self.sources.public_name(self.prepared.start.base)
-            save_adapter(folder, SavedAdapter(self.role, head), self.backbone.model, *base)
-
-    def export_policy(self, folder: Path, texts: Iterable[Ids], temperature: float = 1.0) -> Probe:
+    def export_policy(self, folder: Path, texts: Iterable[Ids]) -> Probe:
         self.save(folder)
-        plain_sampling(self.prepared.chat, temperature).save_pretrained(folder)
         probe = Probe(rows=probe_rows(texts), outputs=[])
         outputs = self.backbone.measure(self.role, probe.predicting(), partial(self.backbone.logprobs, self.role))
         return Probe(rows=probe.rows, outputs=torch.cat(outputs).tolist())
@@ -129,6 +122,10 @@ def plain_sampling(chat: Chat, temperature: float = 1.0) -> GenerationConfig:
     """As in training: the base's top-k, top-p and penalties are left behind."""
     tokens = {"bos_token_id": chat.tokenizer.bos_token_id, "eos_token_id": chat.stop_tokens}
     return GenerationConfig(do_sample=True, top_k=0, temperature=temperature, pad_token_id=chat.end_token, **tokens)
+
+
+def count_tokens(batch: Iterable[Example]) -> int:
+    return sum(len(row.ids) for example in batch for row in example.rows)
 
 
 def probe_rows(texts: Iterable[Ids]) -> list[list[int]]:

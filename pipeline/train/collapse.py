@@ -19,7 +19,9 @@ CHANCE_NATS, ROUNDING_NATS = 5.0, 0.01
 or noisy they are. The second, for each token, allows for rounding between sampling and learning."""
 
 
-class Reply(NamedTuple):
+class Fingerprint(NamedTuple):
+    """What is kept of a reply."""
+
     prompt: int
     text: int
     """Like `prompt`, a checksum."""
@@ -42,7 +44,7 @@ def loops(tokens: Sequence[int]) -> bool:
     return sum(counts[phrase] >= 3 for phrase in late) >= LOOPING_SHARE * len(late)
 
 
-def describe(replies: Sequence[Reply]) -> Metrics:
+def describe(replies: Sequence[Fingerprint]) -> Metrics:
     texts = Counter(reply.text for reply in replies)
     ((commonest, count),) = texts.most_common(1)
     # One prompt may have one best reply, and a group's replies are all to one prompt.
@@ -65,7 +67,7 @@ class Sign:
     remedy: str
 
 
-def worst_sign(replies: Sequence[Reply], log_ratio: float, first: Metrics) -> Sign:
+def worst_sign(replies: Sequence[Fingerprint], log_ratio: float, first: Metrics) -> Sign:
     """`log_ratio` is the sum of the replies', and `first` describes the run's first replies."""
     now = describe(replies)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from onecard.pipeline.protocol import Metrics
 from onecard.pipeline.spec import Grpo, Reinforcing
 from onecard.pipeline.train.checkpoints import State
-from onecard.pipeline.train.collapse import Reply, describe, worst_sign
+from onecard.pipeline.train.collapse import Fingerprint, describe, worst_sign
 
 ROUND_REPLIES, ROUND_PROMPTS = 32, 16
 MOST_BAD_ROUNDS = 5
@@ -60,9 +60,9 @@ class Guard:
         if step % self._round_steps == 0:
             self._sampler = metrics, [weight.detach().to("cpu", copy=True) for weight in self._weights]
 
-    def observe(self, step: int, replies: Sequence[Reply], kl: float) -> None:
+    def observe(self, step: int, replies: Sequence[Fingerprint], kl: float) -> None:
         watch, log_ratio = self.watch, kl * self._measured if math.isfinite(kl) else 0.0
-        pooled = [*map(Reply._make, watch.replies), *replies]
+        pooled = [*map(Fingerprint._make, watch.replies), *replies]
         watch.replies, watch.log_ratio = [(*reply,) for reply in pooled], watch.log_ratio + log_ratio
         if not watch.first and len(pooled) >= ROUND_REPLIES:
             watch.first = describe(pooled)

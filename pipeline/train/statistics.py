@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onecard.pipeline.protocol import Metrics
+from onecard.pipeline.train.losses import preference_loss
 
 
 def finite(metrics: Metrics) -> Metrics:
@@ -17,6 +18,11 @@ def finite(metrics: Metrics) -> Metrics:
 def share_won(first: Tensor, second: Tensor) -> float:
     """A tie counts as half."""
     return (torch.sign(first - second).float().mean().item() + 1) / 2
+
+
+def judge_pairs(scores: Tensor) -> Metrics:
+    """[pairs, 2], with the chosen side first."""
+    return {"loss": preference_loss(*scores.T).mean().item(), "accuracy": share_won(*scores.T)}
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:

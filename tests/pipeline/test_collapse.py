@@ -17,7 +17,7 @@ from onecard.pipeline.stages.ppo import PpoStage
 from onecard.pipeline.stages.reinforcing import ReinforcingStage
 from onecard.pipeline.stages.rewards import Rewards
 from onecard.pipeline.stopping import Stopped
-from onecard.pipeline.train.collapse import Reply, loops
+from onecard.pipeline.train.collapse import Fingerprint, loops
 from onecard.pipeline.train.guard import Guard
 from tests.tiny import EOS, tiny_tokenizer
 from tests.workbench import MERGE, grpo, ppo
@@ -60,7 +60,9 @@ def watch(stage, policy, *, prompts=1000, kl=lambda rng, step: 1.0, steps=130):
         asked = [prompt for _ in range(stage.prompts_per_step) for prompt in [next(drawn) % prompts] * group]
         said = [policy(rng, prompt, step) for prompt in asked]
         texts = [" ".join(map(str, tokens)) for tokens in said]
-        replies = [Reply.of(np.int32([p]), np.int32([*s, 1]), t) for p, s, t in zip(asked, said, texts, strict=True)]
+        replies = [
+            Fingerprint.of(np.int32([p]), np.int32([*s, 1]), t) for p, s, t in zip(asked, said, texts, strict=True)
+        ]
         weight += 1
         guard.observe(step, replies, kl(rng, step))
         if guard.fired:
@@ -128,7 +130,7 @@ def silence_pays(monkeypatch):
 
     tokenizer = tiny_tokenizer()
 
-    def each(rewards, episodes, progress):
+    def each(rewards, episodes, state):
         texts = (tokenizer.decode(episode.reply.tolist(), skip_special_tokens=True) for episode in episodes)
         return torch.tensor([[float(not text.strip()) for text in texts]])
 

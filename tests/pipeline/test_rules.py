@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from onecard.pipeline.data.rows import Message, Prompt
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.rules import builtin
-from onecard.pipeline.rules.calling import Caller
+from onecard.pipeline.rules.calling import Attempt, Caller, TrainerState
 from onecard.pipeline.rules.catalogue import list_offers
-from onecard.pipeline.rules.running import Attempt, Progress, RunningRule, try_rule
+from onecard.pipeline.rules.running import RunningRule, try_rule
 from onecard.pipeline.spec import Rule
 from tests.service.harness import is_gone, wait_for
 
@@ -27,7 +27,7 @@ def attempts(*replies, **columns):
 
 
 def scores(function, rows, **args):
-    return Caller(function, args)(rows, Progress())
+    return Caller(function, args)(rows, TrainerState())
 
 
 def install(folder, **modules):
@@ -96,7 +96,7 @@ def test_a_function_gets_what_trl_gives():
         return [scale, None]
 
     rows = [Attempt(prompt("A", LEVEL=1, Meta={"x": [2]}), "a", [5]), Attempt(prompt("B", True, level=2), "b", [6, 7])]
-    assert Caller(spy, {"scale": 3})(rows, Progress(global_step=9)) == [3, 0]
+    assert Caller(spy, {"scale": 3})(rows, TrainerState(global_step=9)) == [3, 0]
     assert seen["prompts"] == ["A", [{"role": "user", "content": "B"}]]
     assert seen["completions"] == ["a", [{"role": "assistant", "content": "b"}]]
     assert (seen["completion_ids"], seen["trainer_state"].global_step) == ([[5], [6, 7]], 9)
