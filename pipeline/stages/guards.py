@@ -3,7 +3,7 @@
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.kept import Kept
 from onecard.pipeline.memory.workload import Judge
-from onecard.pipeline.protocol import StageFolder
+from onecard.pipeline.protocol import Noted, StageFolder
 from onecard.pipeline.spec import Classifier
 from onecard.pipeline.stages.sources import Sources
 
@@ -19,6 +19,12 @@ def require_better_than_chance(sources: Sources, judge: Judge) -> None:
     kept = Kept.read(folder)
     metrics = found.metrics if (found := kept or StageFolder(folder).read_result()) else {}
     which = f"step {kept.step:,}" if kept else folder.name
+    if kept and "eval_pairs" not in metrics:
+        message = (
+            f"The reward model of {which} was never measured on held-out pairs, so it may be no better than chance. "
+            "Let its stage end, or give that stage 'eval_every'."
+        )
+        sources.context.folder.append_event(Noted(level="warning", message=message))
     if metrics.get("eval_pairs", 0) >= ENOUGH_PAIRS and metrics["eval_accuracy_low"] <= 0.5:
         raise JobError(
             f"The reward model of {which} gets {metrics['eval_accuracy']:.1%} of {metrics['eval_pairs']:,.0f} "

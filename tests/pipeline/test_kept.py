@@ -85,6 +85,7 @@ def test_a_stopped_stages_reward_model_scores_and_merges_with_its_head(job):
     stages = ppo(steps=1, reward=NEWEST), MERGE | {"export": "reward", "reward": NEWEST}
     later = job(*stages, found=taking(first, "reward", folder / "adapter"))
     later.run()
+    assert "of step 2 was never measured" in later.events(0, "note")[0].message
     head = load_file(later.folder / "2-merge/model/model.safetensors")["score.weight"]
     assert torch.equal(head, load_checkpoint(first.context(0).folder).state["optimiser"]["weights"][-1])
     tokenizer = AutoTokenizer.from_pretrained(folder / "adapter")
