@@ -70,7 +70,9 @@ class Slots:
         if sources:
             into, source = map(self._backbone.device.indices, (list(sources), list(sources.values())))
             for cache in self._caches:
-                cache.keys[into], cache.values[into] = cache.keys[source], cache.values[source]
+                # Each gathers a copy, beside a cache that fills the card, so one is freed before the next.
+                cache.keys[into] = cache.keys[source]
+                cache.values[into] = cache.values[source]
 
     def _prefills(self, slots: Tensor, packed: Packed) -> list[Prefill]:
         return [Prefill(packed, cache, slots) for cache in self._caches]
