@@ -114,8 +114,10 @@ class Loop(Stepping):
 
     def attempt(self, what: str, work: Callable[[], T], before: State | None = None) -> T:
         """Work that is redone after running out of memory starts from the state that it first did."""
+        controls = dict(self.algorithm.controls)
 
         def start_over() -> None:
+            self.algorithm.controls = dict(controls)
             self.algorithm.optimiser.discard_gradients()
             if before:
                 self.algorithm.optimiser.restore(before)

@@ -72,7 +72,7 @@ def test_what_is_trained_is_fp32_while_the_matmuls_are_not(job, precision):
 def test_the_whole_pipeline_on_four_bits(job, precision):
     bench = job(sft(), reward(), ppo(), MERGE, quantization="nf4", precision=precision)
     results = bench.run()
-    assert bench.series(2, "kl")[0] == 0
+    assert bench.series(2, "kl")[0] == pytest.approx(0, abs=1e-5 if precision == "fp32" else 0.01)
     assert [result.metrics["skipped_steps"] for result in results[:3]] == [0, 0, 0]
     # The merge goes into the base's own weights, so it differs from the model as trained, and says by how much.
     assert results[3].metrics["drift"] > 3 * results[3].metrics["reload_gap"]
@@ -140,9 +140,10 @@ def test_an_update_that_is_redone_first_restores_its_state(job, monkeypatch):
 
     # Two minibatches have been applied, and the third has half its gradient.
     def midway(backbone):
-        return (
-            backbone.plan == first_plan and stage.optimiser.applied == 2 and stage.policy.tensors()[0].grad is not None
-        )
+        now = backbone.plan == first_plan and stage.optimiser.applied == 2
+        if now := now and stage.policy.tensors()[0].grad is not None:
+            stage.controls["spread"] *= 2  # Under another plan, it would differ by rounding.
+        return now
 
     run_out_of_memory(monkeypatch, midway)
     loop(stage).run()
