@@ -50,7 +50,7 @@ def test_a_groups_prompt_is_prefilled_once_however_few_slots_there_are(job, monk
 
 
 def test_an_epoch_of_grpo_sees_each_prompt_once(job):
-    assert job(grpo(reward=LETTERS, steps=None)).stage().prepared.planner.work.steps == 3
+    assert job(grpo(reward=LETTERS, steps=None, epochs=1)).stage().prepared.planner.work.steps == 3
 
 
 def test_groups_must_fill_the_batch():

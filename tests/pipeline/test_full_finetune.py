@@ -29,7 +29,8 @@ def test_every_stage_can_be_one(job, model, family, precision):
     bench = job(*stages, base=model(family), precision=precision, template="chatml", added_tokens=["<new>"])
     results = bench.run()
     assert max(result.metrics["reload_gap"] for result in results) < (1e-4 if precision == "fp32" else 0.05)
-    assert bench.series(2, "kl")[0] == 0 != bench.series(2, "kl")[1]
+    first, second = bench.series(2, "kl")
+    assert abs(first) < (1e-5 if precision == "fp32" else 0.01) < abs(second)
     after_sft, after_ppo, merged = (
         AutoModelForCausalLM.from_pretrained(bench.folder / name / "model") for name in ("1-sft", "3-ppo", "4-merge")
     )

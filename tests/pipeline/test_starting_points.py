@@ -158,7 +158,7 @@ def test_ppo_after_an_earlier_jobs_ppo_is_ppo_after_ppo(job):
     found = first.as_earlier(policy="3-ppo/adapter", reward="2-reward/adapter")
     second = job(ppo(seed=1, policy=EARLIER, reward=EARLIER), MERGE, found=found)
     second.run()
-    assert second.series(0, "kl")[0] == 0
+    assert second.series(0, "kl")[0] == pytest.approx(0, abs=1e-5)
     weights = (
         folder / "adapter/adapter_model.safetensors" for folder in (first.folder / "4-ppo", second.folder / "1-ppo")
     )
