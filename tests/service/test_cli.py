@@ -173,9 +173,9 @@ def test_run_needs_no_server_and_never_overwrites_its_output(server, project, tm
     job = project / "alone.yaml"
     job.write_text("model: models/tiny\nstages: [{kind: sft, data: sft.jsonl, steps: 2}]")
     arguments = "run", job, "--output", tmp_path / "out"
-    done = server.cli(*arguments, ONECARD_HOME=str(tmp_path / "none"))
+    done = server.cli(*arguments, "--json", ONECARD_HOME=str(tmp_path / "none"))
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith(f"The result is {tmp_path}/out/1-sft/adapter\n")
+    assert json.loads(done.stdout) == {"result": f"{tmp_path}/out/1-sft/adapter"}
     assert (tmp_path / "out/1-sft/adapter/adapter_model.safetensors").exists()
     assert "never overwritten" in server.cli(*arguments).stderr
 
