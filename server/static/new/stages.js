@@ -38,17 +38,14 @@ export function drawStages(box, form) {
       { class: "stage-form" },
       div(
         { class: "spread" },
-        div(
-          {},
-          h3({ tabindex: -1 }, span({ class: "quiet" }, `${index + 1}. `), title),
-          p({ class: "quiet small" }, stagePurpose(stage.kind)),
-        ),
+        h3({ tabindex: -1 }, span({ class: "quiet" }, `${index + 1}. `), title),
         div(
           { class: "actions" },
           index > 0 && button({ class: "plain", "aria-label": `Move ${title} up`, onclick: raise }, "Move up"),
           button({ class: "plain", "aria-label": `Remove ${title}`, onclick: remove }, "Remove"),
         ),
       ),
+      p({ class: "purpose quiet small" }, stagePurpose(stage.kind)),
       settings(stage, schemas.get(stage.kind), datasets, onChange),
     );
   }

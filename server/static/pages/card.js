@@ -40,7 +40,7 @@ function cardPanel(card, job) {
     { class: "panel" },
     heading(name, card.id !== "local" && span({ class: "quiet" }, card.id)),
     div({}, card.lost && notice("error", `The card cannot be used now. ${card.lost}`)),
-    div({ class: "two-columns" }, job ? holder(job) : vacancy(card), card.total_bytes > 0 && memory(card)),
+    div({ class: "two-columns" }, job ? holder(job) : vacancy(card), !card.lost && memory(card)),
   );
 }
 

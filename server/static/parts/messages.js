@@ -12,7 +12,7 @@ export const nothing = (words, ...more) => div({ class: "nothing" }, p({}, words
 
 export const deadEnd = (words) => [
   h1({}, "This page cannot be shown"),
-  notice("error", words),
+  notice("error", prose(words)),
   p({}, a({ href: "#/" }, "Back to the card")),
 ];
 
