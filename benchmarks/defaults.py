@@ -16,7 +16,6 @@ from benchmarks.harness import measure, orders, share_stages, this_card
 from benchmarks.judge import share_positive
 from benchmarks.reviews_job import fetched, reviews_job
 from onecard.pipeline.preparation import prepare
-from onecard.pipeline.rules.running import Progress
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.kinds import ALGORITHMS
 from onecard.pipeline.stages.reinforcing import ReinforcingStage
@@ -49,7 +48,7 @@ def judge(stage: ReinforcingStage, task: str) -> str:
     reference = stage.backbone.reply_logprobs(stage.reference, [episode.actions for episode in episodes])
     kl = statistics.fmean(episode.logprobs.sum() for episode in episodes) - reference.mean()
     texts = [stage.chat.reply_text(episode.reply) for episode in episodes]
-    good = share_positive(texts) if task == "reviews" else (stage.rewards.each(episodes, Progress()) > 0).float().mean()
+    good = share_positive(texts) if task == "reviews" else (stage.rewards.each(episodes) > 0).float().mean()
     return f"{good:.1%} good, KL {kl:.1f}, {len(set(texts)) / len(texts):.0%} distinct, such as {texts[:2]}"
 
 

@@ -17,7 +17,7 @@ from benchmarks.reviews_job import reviews_job
 from onecard.pipeline.protocol import StageFolder
 
 GOAL = 0.95
-JUDGED_STEPS = range(8, 17, 2)
+JUDGED_STEPS = range(8, 15)
 PPO = 2
 
 

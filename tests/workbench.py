@@ -14,7 +14,6 @@ from onecard.pipeline.inputs import DataFile, Inputs
 from onecard.pipeline.preflight import check_job
 from onecard.pipeline.preparation import prepare
 from onecard.pipeline.protocol import Card, Order, StageFolder
-from onecard.pipeline.rules.running import Progress
 from onecard.pipeline.spec import parse_job
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.kinds import ALGORITHMS, run
@@ -148,7 +147,7 @@ def stock_logprobs(model, ids):
 
 def scores_of(stage, episodes):
     """Before PPO's own penalties."""
-    return stage.rewards.total(stage.rewards.each(episodes, Progress()))
+    return stage.rewards.total(stage.rewards.each(episodes))
 
 
 def gradient(stage, update):

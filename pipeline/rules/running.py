@@ -13,7 +13,6 @@ from onecard.pipeline.rules.process import LOAD_SECONDS, Failure, RuleProcess
 from onecard.pipeline.rules.sources import BuiltIn, Offer
 from onecard.pipeline.spec import Rule
 
-Progress = TrainerState
 CALL_SECONDS = 120
 _TRIED_ROWS = 4
 _CHECKED_AT_ONCE = 1024

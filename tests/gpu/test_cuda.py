@@ -9,10 +9,10 @@ from bitsandbytes.nn import Linear4bit
 from onecard.pipeline.model.attention import Decode, LayerCache
 from onecard.pipeline.model.engine import Engine
 from onecard.pipeline.model.graphs import run_eagerly
-from onecard.pipeline.model.roles import LowRank
+from onecard.pipeline.model.roles import LowRank, Role
 from onecard.pipeline.protocol import Card
 from tests.tiny import save_tiny_classifier
-from tests.workbench import MERGE, disturb, gradient, ppo, relative_gap, reward, sft
+from tests.workbench import MERGE, disturb, dpo, gradient, grpo, ppo, relative_gap, reward, sft
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ampere = pytest.mark.skipif(
@@ -59,8 +59,17 @@ def test_graphs_give_the_eager_replies_rollout_after_rollout(job, model, card, f
         disturb(stage.policy)
         stage.device.release()
         noise = stage.rollouts.sampling.noise(0, step, len(prompts))
-        replayed, expected = (engine.sample(stage.policy, prompts, noise) for engine in (stage.rollouts.engine, eager))
-        assert all(np.array_equal(one.ids, other.ids) for one, other in zip(replayed, expected, strict=True))
+        asked = stage.policy, prompts, noise, disturb(stage.value_head)
+        for replayed, expected in zip(stage.rollouts.engine.sample(*asked), eager.sample(*asked), strict=True):
+            assert np.array_equal(replayed.ids, expected.ids)
+            torch.testing.assert_close(replayed[1:], expected[1:], atol=1e-3, rtol=0)
+
+
+def test_the_other_stages(job, card):
+    evaluate = {"kind": "evaluate", "replies": 8}
+    results = job(sft(), reward(), dpo(), grpo(), evaluate, card=card, quantization="nf4").run()
+    assert max(result.metrics["reload_gap"] for result in results[:-1]) < 0.05
+    assert results[-1].metrics["replies"] == 8
 
 
 def test_the_engine_samples_what_stock_generation_does(job, card):
@@ -82,7 +91,7 @@ def test_scaled_embeddings_can_wait_on_the_host(job, model, card):
 def test_logits_are_not_rounded_to_16_bits(job, card, precision):
     vocabulary = job(sft(), card=card, precision=precision).stage().backbone.vocabulary
     states = torch.randn(9, 64).to(vocabulary.linear.weight)
-    assert relative_gap(vocabulary.logits(states, None), states.double() @ vocabulary.linear.weight.double().T) < 1e-5
+    assert relative_gap(vocabulary.logits(states, Role()), states.double() @ vocabulary.linear.weight.double().T) < 1e-5
 
 
 @pytest.mark.parametrize("quantization", ["nf4", "none"])
@@ -97,7 +106,7 @@ def test_a_plan_that_keeps_everything_on_the_host_learns_the_same(job, card, tmp
             stage.optimiser.keep_moments_on_host()
         for step in (1, 2, 3):
             stage.update(step)
-        weights.append(torch.cat([tensor.flatten() for tensor in stage.optimiser.state()["tensors"] if tensor.ndim]))
+        weights.append(torch.cat([tensor.flatten() for tensor in stage.optimiser.state()["weights"] if tensor.ndim]))
         uploads.append(stage.device.take_counts()["upload_bytes"])
     assert relative_gap(*weights) < 1e-3
     assert uploads[1] > 2 * uploads[0]
