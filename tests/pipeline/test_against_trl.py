@@ -84,9 +84,7 @@ def test_the_dpo_loss(job, model, tmp_path):
 
 @pytest.mark.parametrize("epochs", [1, 2], ids=["on policy", "after a step"])
 def test_the_grpo_loss(job, model, tmp_path, epochs):
-    stage = job(grpo(reward={"function": "json"}, beta=0.3, temperature=0.8, ppo_epochs=epochs)).stage(
-        tokens_per_pass=64
-    )
+    stage = job(reward(), grpo(beta=0.3, temperature=0.8, ppo_epochs=epochs)).stage(tokens_per_pass=64)
     disturb(stage.policy)
     episodes, scores = stage.roll_out(stage.prepared.train[:2] * 4, 1), torch.tensor([1.0, 0, 0, 3, 2, 2, 2, 2.5])
     experience = stage.estimate_advantages(episodes, scores)

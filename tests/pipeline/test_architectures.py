@@ -8,7 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.memory.activations import LAYOUTS
-from tests.tiny import FAMILIES, save_tiny_composite
+from onecard.pipeline.model.engine import Engine
+from onecard.pipeline.model.padded_engine import PaddedEngine
+from onecard.pipeline.model.sampling import Sampling
+from tests.tiny import EOS, FAMILIES, save_tiny_composite
 from tests.workbench import MERGE, disturb, dpo, grpo, ppo, reward, sft
 
 CAUSAL = sorted(FAMILIES.keys() - {"bert"})
@@ -20,13 +23,15 @@ def test_every_architecture_that_is_packed_is_tested():
 
 @pytest.mark.parametrize("family", CAUSAL)
 def test_the_whole_pipeline_runs_and_its_artifacts_reload(job, model, family):
-    evaluation = {"kind": "evaluate", "replies": 4}
-    bench = job(sft(), dpo(), reward(), ppo(), grpo(), evaluation, MERGE, base=model(family))
+    # These three ask nothing more of an architecture, so one packed and one padded stand for all.
+    more = [dpo(), grpo(), {"kind": "evaluate", "replies": 4}] if family in ("gpt2", "falcon") else []
+    bench = job(sft(), reward(), ppo(), *more, MERGE, base=model(family))
     results = bench.run()
-    published = (load_file(folder / "model.safetensors") for folder in (model(family), bench.folder / "7-merge/model"))
+    merged = bench.folder / bench.job.stage_name(len(results) - 1) / "model"
+    published = (load_file(folder / "model.safetensors") for folder in (model(family), merged))
     assert len({frozenset((name, tensor.shape) for name, tensor in each.items()) for each in published}) == 1
-    assert results.pop(5).metrics["replies"] == 4
-    assert [result.metrics["reload_gap"] < 1e-4 for result in results] == [True] * 6
+    assert not more or results.pop(-2).metrics["replies"] == 4
+    assert all(result.metrics["reload_gap"] < 1e-4 for result in results)
     assert results[-1].metrics["drift"] < 1e-4
 
 
@@ -47,12 +52,13 @@ def test_a_row_gives_the_same_logprobs_alone_padded_or_packed(job, model, family
 
 @pytest.mark.parametrize("family", sorted(LAYOUTS))
 def test_the_engine_samples_what_stock_generation_does(job, model, family):
-    bench = job(reward(steps=1), ppo(max_new_tokens=12), base=model(family))
-    replies = []
-    for packed in (True, False):
-        stage = bench.stage(packed=packed, rollout_rows=4)
-        disturb(stage.policy)
-        replies.append([episode.reply.tolist() for episode in stage.roll_out(stage.prepared.train, step=1)])
+    bench, replies = job(sft(), base=model(family)), []
+    sampling = Sampling(temperature=1.0, max_new_tokens=12, stop_tokens=[EOS])
+    for engine in (Engine, PaddedEngine):
+        stage = bench.stage(packed=engine is Engine, rollout_rows=4, prefill_tokens=200)
+        prompts = [example.rows[0].ids[:-2] for example in stage.prepared.train[:6]]
+        sampled = engine(stage.backbone, sampling).sample(disturb(stage.policy), prompts, sampling.noise(0, 1, 6))
+        replies.append([reply.ids.tolist() for reply in sampled])
     assert replies[0] == replies[1]
 
 

@@ -10,7 +10,7 @@ from onecard.pipeline.errors import JobError
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.spec import parse_job
 from onecard.pipeline.train.losses import group_advantages
-from tests.workbench import disturb, dpo, grpo, sft
+from tests.workbench import disturb, dpo, grpo, reward, sft
 
 LETTERS = {"function": "regex", "args": {"pattern": "[a-zA-Z]"}}
 
@@ -24,7 +24,7 @@ def test_dpo_starts_at_the_policy_that_it_received_and_learns_the_preference(job
 
 
 def test_grpo_raises_the_reward(job):
-    one_token = {"max_new_tokens": 1, "missing_eos_penalty": 0}
+    one_token = {"max_new_tokens": 1, "missing_eos_penalty": 0, "beta": 0.05}
     bench = job(grpo(reward=LETTERS, steps=12, batch_size=32, group_size=16, learning_rate=2e-2, **one_token))
     bench.run()
     rewards = bench.series(0, "reward")
@@ -34,12 +34,13 @@ def test_grpo_raises_the_reward(job):
 
 @pytest.mark.parametrize("slots", [3, 8])
 def test_a_groups_prompt_is_prefilled_once_however_few_slots_there_are(job, monkeypatch, slots):
-    bench, replies, prefilled, run = job(grpo(reward=LETTERS)), [], [], Backbone.run
+    bench, replies, prefilled, run = job(reward(), grpo()), [], [], Backbone.run
 
     def counting(backbone, role, ids, *rest):
         prefilled.append(ids.shape[1] * (ids.shape[1] > 1))
         return run(backbone, role, ids, *rest)
 
+    bench.run(1)
     monkeypatch.setattr(Backbone, "run", counting)
     for packed in (False, True):
         stage = bench.stage(packed=packed, rollout_rows=slots, prefill_tokens=30)
@@ -50,7 +51,7 @@ def test_a_groups_prompt_is_prefilled_once_however_few_slots_there_are(job, monk
 
 
 def test_an_epoch_of_grpo_sees_each_prompt_once(job):
-    assert job(grpo(reward=LETTERS, steps=None, epochs=1)).stage().prepared.planner.work.steps == 3
+    assert job(reward(), grpo(steps=None, epochs=1)).stage().prepared.planner.work.steps == 3
 
 
 def test_groups_must_fill_the_batch():

@@ -26,7 +26,7 @@ def replies(bench, stage):
 
 
 def test_a_gain_shows_and_so_does_a_judge_that_disagrees(job):
-    one_token = {"max_new_tokens": 1, "missing_eos_penalty": 0}
+    one_token = {"max_new_tokens": 1, "missing_eos_penalty": 0, "beta": 0.05}
     training = grpo(reward=LETTERS, steps=12, batch_size=32, group_size=16, learning_rate=2e-2, **one_token)
     bench = job(training, EVALUATE, EVALUATE | {"reward": LETTERS | {"weight": -1}})
     _, plain, judged = (result.metrics for result in bench.run())

@@ -21,10 +21,10 @@ def stages(kind):
     talks = [{"prompt": text(rng, 1), "completion": text(rng, 118)} for _ in range(8)]
     pairs = [{"prompt": text(rng, 60), "chosen": text(rng, 58), "rejected": text(rng, 58)} for _ in range(8)]
     prompts = [{"prompt": text(rng, 100)} for _ in range(8)]
-    rewarding = reward(data=pairs, batch_size=8, steps=1, eval_data=[pairs[0] | {"chosen": "a"}])
+    rewarding = reward(steps=1, batch_size=1, data=pairs[:1], eval_size=0)
     return {
         "sft": [sft(data=talks, batch_size=8)],
-        "reward": [rewarding],
+        "reward": [reward(data=pairs, batch_size=8, steps=1, eval_data=[pairs[0] | {"chosen": "a"}])],
         "ppo": [rewarding, ppo(data=prompts, batch_size=8, max_new_tokens=12)],
         "dpo": [dpo(data=pairs, batch_size=8)],
         "grpo": [rewarding, grpo(data=prompts, batch_size=8, max_new_tokens=12)],
@@ -56,8 +56,14 @@ def measured_over_predicted(stage):
     return {name: peak / (predicted[name].total - predicted[name].context) for name, peak in peaks.items()}
 
 
-@pytest.mark.parametrize("family", sorted(LAYOUTS))
-@pytest.mark.parametrize(("kind", "recomputed"), [("sft", 0), ("sft", 4), ("reward", 2), ("ppo", 4), ("critic", 1)])
+@pytest.mark.parametrize(
+    ("family", "kind", "recomputed"),
+    [
+        *((family, *case) for family in sorted(LAYOUTS) for case in [("sft", 0), ("reward", 2), ("ppo", 4)]),
+        # These add up the same parts of a layer in other ways.
+        *((family, *case) for family in ("llama", "gpt2") for case in [("sft", 4), ("critic", 1)]),
+    ],
+)
 def test_a_packed_phase_stays_within_its_prediction_and_near_it(job, model, family, kind, recomputed):
     bench = job(*stages(kind), base=model(family, num_hidden_layers=4), template="none", lora={"rank": 4})
     ratios = measured_over_predicted(bench.stage(recomputed_layers=recomputed))

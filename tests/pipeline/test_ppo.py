@@ -43,9 +43,9 @@ def test_the_defaults():
     ("settings", "steps"), [({}, 32), ({"data": prompts() * 100}, 75), ({"epochs": 4}, 3), ({"steps": 5}, 5)]
 )
 def test_a_few_prompts_still_get_enough_updates_to_learn(job, settings, steps):
-    bench = job(ppo(reward={"function": "json"}, steps=None, learning_rate=None) | settings)
-    assert workload_of(bench.job, 0, bench.report.facts).steps == steps
-    assert bench.job.stages[0].learning_rate == 2e-4
+    bench = job(reward(), ppo(steps=None, learning_rate=None) | settings)
+    assert workload_of(bench.job, 1, bench.report.facts).steps == steps
+    assert bench.job.stages[1].learning_rate == 2e-4
 
 
 def test_adam_gets_clipped_gradients_and_an_epsilon_of_1e_5(job):

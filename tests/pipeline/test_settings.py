@@ -29,8 +29,6 @@ from tests.workbench import (
     stock_logprobs,
 )
 
-LENGTH = {"function": "length", "args": {"max": 3, "unit": "characters"}}
-
 
 def first_gradient(stage):
     disturb(stage.role)
@@ -44,10 +42,10 @@ def first_gradient(stage):
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_rank_alpha_and_targets(job, model, family, targets, saved, quantization):
     lora = {"rank": 4, "alpha": 12, "targets": targets}
-    bench = job(sft(), ppo(reward=LENGTH), base=model(family), lora=lora, quantization=quantization)
+    bench = job(sft(), reward(steps=1), ppo(), base=model(family), lora=lora, quantization=quantization)
     bench.run()
-    config = json.loads((bench.folder / "2-ppo/adapter/adapter_config.json").read_text())
-    tensors = load_file(bench.folder / "2-ppo/adapter/adapter_model.safetensors")
+    config = json.loads((bench.folder / "3-ppo/adapter/adapter_config.json").read_text())
+    tensors = load_file(bench.folder / "3-ppo/adapter/adapter_model.safetensors")
     assert (config["r"], config["lora_alpha"], sorted(config["target_modules"])) == (4, 12, saved)
     assert len(tensors) == 2 * 2 * len(saved)
     assert all(tensor.any() for tensor in tensors.values())
@@ -77,7 +75,7 @@ def test_dropout_is_the_same_when_recomputed_and_is_off_outside_training(job):
     without, *dropped = map(first_gradient, (plain, kept, recomputed))
     assert relative_gap(*dropped) < 1e-5 < 0.1 < relative_gap(dropped[0], without)
     assert torch.equal(logprobs_of(kept, kept.role, SOME_IDS), logprobs_of(plain, plain.role, SOME_IDS))
-    assert job(ppo(reward=LENGTH), lora={"dropout": 0.5}).stage().role.dropout == 0
+    assert job(reward(), ppo(), lora={"dropout": 0.5}).stage().role.dropout == 0
 
 
 def test_dropouts_gradient_is_its_losss_slope(job):
@@ -190,7 +188,7 @@ def test_a_subset_follows_from_the_seed_and_is_drawn_from_the_whole_file(job):
 
 
 def test_the_baseline_is_taken_from_every_score(job):
-    plain, shifted = (job(ppo(reward=LENGTH, reward_baseline=level, steps=1)).run()[0].metrics for level in (0, 2.5))
+    plain, shifted = (job(reward(), ppo(reward_baseline=level, steps=1)).run()[1].metrics for level in (0, 2.5))
     assert shifted["reward"] == pytest.approx(plain["reward"] - 2.5)
 
 

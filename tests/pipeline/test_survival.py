@@ -39,6 +39,12 @@ def trained(bench):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors) if "lora_B" in name])
 
 
+@pytest.fixture(scope="module")
+def untroubled():
+    """What each job ends with, by its stages."""
+    return {}
+
+
 @pytest.mark.parametrize(
     ("stages", "owner", "name", "call", "what"),
     [
@@ -56,16 +62,20 @@ def trained(bench):
         pytest.param([sft()], training, "verify_adapter", 1, "The check", id="check"),
     ],
 )
-def test_the_stage_takes_a_smaller_plan_and_ends_where_it_would_have(job, monkeypatch, stages, owner, name, call, what):
-    clean, troubled, last = job(*stages), job(*stages), len(stages) - 1
-    clean.run()
+def test_the_stage_takes_a_smaller_plan_and_ends_where_it_would_have(
+    job, monkeypatch, untroubled, stages, owner, name, call, what
+):
+    if repr(stages) not in untroubled:
+        (clean := job(*stages)).run()
+        untroubled[repr(stages)] = trained(clean)
+    troubled, last = job(*stages), len(stages) - 1
     troubled.run(last)
     fail_once(monkeypatch, owner, name, call)
     troubled.run()
     warnings = [note.message for note in troubled.events(last, "note") if "ran out of memory" in note.message]
     assert [warning.startswith(what) for warning in warnings] == [True]
     assert [event.step for event in troubled.events(last, "step")] == [1, 2]
-    assert relative_gap(trained(troubled), trained(clean)) < 0.01
+    assert relative_gap(trained(troubled), untroubled[repr(stages)]) < 0.01
 
 
 def test_fp16_survives_running_out_after_its_gradients_were_unscaled(job, monkeypatch):
