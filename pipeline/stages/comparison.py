@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onecard.pipeline.data.chat import Chat
 from onecard.pipeline.protocol import Metrics, Noted, Sample
-from onecard.pipeline.stages.rewards import Episode
+from onecard.pipeline.stages.episodes import Episode
 from onecard.pipeline.train.statistics import finite, mean_interval, share_won, wilson_interval
 
 

@@ -23,8 +23,9 @@ from onecard.pipeline.protocol import Metrics, Noted, Result
 from onecard.pipeline.spec import Evaluate, Reinforcing
 from onecard.pipeline.stages.comparison import Comparison, Side
 from onecard.pipeline.stages.context import Context
+from onecard.pipeline.stages.episodes import episodes_of
 from onecard.pipeline.stages.rewards import Rewards
-from onecard.pipeline.stages.rollouts import Rollouts, episodes_of
+from onecard.pipeline.stages.rollouts import Rollouts
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import load_start
 from onecard.pipeline.train.checkpoints import State

@@ -13,8 +13,8 @@ from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics
 from onecard.pipeline.spec import Ppo
 from onecard.pipeline.stages.context import Context
+from onecard.pipeline.stages.episodes import Episode
 from onecard.pipeline.stages.reinforcing import ReinforcingStage
-from onecard.pipeline.stages.rewards import Episode
 from onecard.pipeline.train import losses
 from onecard.pipeline.train.experience import Experience, estimate
 from onecard.pipeline.train.loop import Progress

@@ -21,8 +21,9 @@ from onecard.pipeline.protocol import Metrics, Sample
 from onecard.pipeline.rules.calling import TrainerState
 from onecard.pipeline.spec import Reinforcing
 from onecard.pipeline.stages.context import Context
-from onecard.pipeline.stages.guards import require_better_than_chance
-from onecard.pipeline.stages.rewards import Episode, Rewards
+from onecard.pipeline.stages.episodes import Episode
+from onecard.pipeline.stages.reward_check import require_better_than_chance
+from onecard.pipeline.stages.rewards import Rewards
 from onecard.pipeline.stages.rollouts import EVALUATION_STEP, Rollouts
 from onecard.pipeline.stages.sources import Sources
 from onecard.pipeline.stages.training import TrainingStage

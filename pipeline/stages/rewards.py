@@ -5,13 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from onecard.pipeline.data.chat import Chat
-from onecard.pipeline.data.rows import Message, Prompt
-from onecard.pipeline.data.tokens import Ids, Tokens
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.workload import Judge
 from onecard.pipeline.model.adapter_files import load_adapter, read_offset
@@ -21,38 +18,11 @@ from onecard.pipeline.model.loading import load_tokenizer
 from onecard.pipeline.model.placing import place_whole
 from onecard.pipeline.model.reloading import load_whole, with_adapter
 from onecard.pipeline.model.roles import Head, Role
-from onecard.pipeline.protocol import Sample
 from onecard.pipeline.rules.calling import AT_START, Attempt, TrainerState
 from onecard.pipeline.rules.running import RunningRule
 from onecard.pipeline.spec import Classifier, Rule
+from onecard.pipeline.stages.episodes import Episode
 from onecard.pipeline.stages.sources import Sources
-
-NO_NUMBERS = torch.empty(0)
-
-
-@dataclass(frozen=True, eq=False)
-class Episode:
-    source: Prompt
-    prompt: Ids
-    reply: Ids
-    logprobs: Tensor = NO_NUMBERS
-    """Of each token of the reply, as it was sampled."""
-    values: Tensor = NO_NUMBERS
-
-    @property
-    def actions(self) -> Tokens:
-        """Every token of the reply is an action, the end token too."""
-        return Tokens.predicting(np.concatenate([self.prompt, self.reply]), len(self.prompt))
-
-    def sample(self, chat: Chat, score: float | None) -> Sample:
-        return Sample(prompt=self.source.messages[-1].content, reply=chat.reply_text(self.reply), score=score)
-
-    def as_read(self, chat: Chat, reader: Reader | None) -> Tokens:
-        """By a reward model: as text if it has a reader of its own, and else as the policy's own tokens."""
-        if reader is None:
-            return Tokens.read_at_end(chat.finish(self.prompt, self.reply))
-        conversation = (*self.source.messages, Message("assistant", chat.reply_text(self.reply)))
-        return reader.encode(conversation, chat.decode(self.actions.ids))
 
 
 class Scorer(Protocol):

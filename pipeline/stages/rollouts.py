@@ -1,17 +1,15 @@
 """From prompts to episodes, by whichever engine the plan allows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onecard.pipeline.data.examples import Example
-from onecard.pipeline.data.rows import Prompt
-from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.engine import Engine, Sampler
 from onecard.pipeline.model.padded_engine import PaddedEngine
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Sampling
-from onecard.pipeline.stages.rewards import Episode
+from onecard.pipeline.stages.episodes import Episode, episodes_of
 
 EVALUATION_STEP = 0
 """Keys the evaluations' noise, so that they differ by the policy alone."""
@@ -28,8 +26,3 @@ class Rollouts:
             replies = self.engine.sample(policy, prompts, self.sampling.noise(self._seed, step, len(prompts)), head)
         episodes = zip(episodes_of(examples, (reply.ids for reply in replies)), replies, strict=True)
         return [replace(episode, logprobs=reply.logprobs, values=reply.values) for episode, reply in episodes]
-
-
-def episodes_of(examples: Sequence[Example], replies: Iterable[Ids]) -> list[Episode]:
-    asked = [(example.source, example.rows[0].ids) for example in examples if isinstance(example.source, Prompt)]
-    return [Episode(*prompt, reply) for prompt, reply in zip(asked, replies, strict=True)]

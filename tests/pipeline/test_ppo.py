@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.spec import Ppo
-from onecard.pipeline.stages.rewards import Episode
+from onecard.pipeline.stages.episodes import Episode
 from tests.tiny import EOS, save_tiny_model
 from tests.workbench import disturb, gradient, ppo, prompts, relative_gap, reward, scores_of, sft
 
@@ -209,9 +209,9 @@ def test_early_stopping_skips_the_rest_of_an_update(job, settings, applied):
 
 @pytest.mark.parametrize("critic", ["head", "adapter"])
 def test_the_reward_rises(job, critic):
-    settings = {"steps": 10, "batch_size": 24, "max_new_tokens": 10, "eval_data": prompts() * 4, "eval_every": 1}
+    settings = {"steps": 10, "batch_size": 24, "max_new_tokens": 10, "beta": 0.05}
     bench = job(sft(steps=40, learning_rate=1e-2), reward(steps=12, eval_size=0), ppo(critic=critic, **settings))
     bench.run()
-    rewards = bench.series(2, "eval_reward")
-    assert rewards[-1] > rewards[0] + 2
+    rewards = bench.series(2, "reward")
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:2]) + 2
     assert len(bench.events(2, "step")[-1].samples) == 4

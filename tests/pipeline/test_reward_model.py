@@ -14,7 +14,7 @@ from onecard.pipeline.data.examples import tokenize
 from onecard.pipeline.data.rows import Message, Pair, Prompt
 from onecard.pipeline.data.splits import hold_out
 from onecard.pipeline.model.roles import Head
-from onecard.pipeline.stages.rewards import Episode
+from onecard.pipeline.stages.episodes import Episode
 from tests.tiny import EOS, save_tiny_classifier, tiny_tokenizer
 from tests.workbench import pairs, ppo, reward, scores_of
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from onecard.pipeline.data.rows import Message, Prompt
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.inputs import Pinned
-from onecard.pipeline.stages.rewards import Episode
+from onecard.pipeline.stages.episodes import Episode
 from tests.tiny import save_tiny_model, tiny_config, tiny_tokenizer
 from tests.workbench import MERGE, SOME_IDS, logprobs_of, ppo, reward, scores_of, sft, stock_logprobs
 
