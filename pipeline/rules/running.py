@@ -63,14 +63,18 @@ class RunningRule:
         except Failure as failure:
             raise JobError(f"{self._subject} cannot start with these `args`. {failure}") from None
 
-    def _call(self, attempts: Sequence[Attempt], state: TrainerState) -> list[float]:
+    def _revive(self) -> None:
         if not self._process.running:
             self._load()
+
+    def _call(self, attempts: Sequence[Attempt], state: TrainerState) -> list[float]:
+        self._revive()
         return list(self._process.ask("score", list(attempts), state, seconds=self._seconds))
 
     def _blame(self, failure: Failure, attempts: Sequence[Attempt], state: TrainerState) -> str:
         if failure.row is not None or len(attempts) == 1:
             return f"{self._subject} failed. {failure} The row has {_show(attempts[failure.row or 0])}."
+        self._revive()  # A slow import must not use up the time for the search.
         deadline = time.monotonic() + self._seconds
         for attempt in attempts:
             try:

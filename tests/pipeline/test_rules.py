@@ -126,12 +126,14 @@ def test_trls_own_functions_work_unchanged(tmp_path):
 
 
 FAULTY = """
-    import os, time
+    import os, pathlib, time
+    if (hung := pathlib.Path(__file__).with_name("hung")).exists():
+        hung.unlink(), time.sleep(1.1)  # An import that takes longer than a call may.
     def judge(completions, **_):
         if "raise" in completions: raise KeyError("board")
         if "exit" in completions: exit(3)
         if "crash" in completions: os._exit(7)
-        if "hang" in completions: time.sleep(600)
+        if "hang" in completions: hung.touch(), time.sleep(600)
         if "together" in completions: return [1]
         values = {"nan": float("nan"), "inf": float("inf"), "huge": 1e300, "text": "1"}
         return [values.get(reply, 1) for reply in completions if reply != "drop"]
