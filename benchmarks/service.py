@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=50)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--submissions", type=int, default=3)
+    parser.add_argument("--hold-stage", action="store_true", help="if another program is training on a core already")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -99,11 +100,13 @@ def main() -> None:
             client = server.client
             data = client.upload(write_rows(folder / "rows.jsonl", conversations()))["id"]
             print(
-                "The first submission: {:.2f} s from sending, {:.2f} s from the answer".format(
+                "The first submission after a start: {:.2f} s from sending, {:.2f} s from the answer".format(
                     *time_submission(server, data)
                 )
             )
-            repeat_in_history(Store(Home(server.home)), next(iter(client.jobs()))["id"], arguments.history)
+            store = Store(Home(server.home))
+            repeat_in_history(store, next(iter(client.jobs()))["id"], arguments.history)
+            store.quotas.require_room("admin")  # As the submissions of a real history would have, one by one.
             for _ in range(arguments.submissions):
                 print(
                     "A later one: {:.2f} s from sending, {:.2f} s from the answer".format(
@@ -112,9 +115,13 @@ def main() -> None:
                 )
             jobs = [client.submit(sft(data, 100_000))["id"] for _ in range(1 + QUEUED)]
             wait_for(lambda: client.job(jobs[0])["stages"][0]["step"])
+            stage = server.process_of("onecard.pipeline.run_stage")
+            if arguments.hold_stage:
+                stage.suspend()
             for words, every in (("each once a second", 1), ("with no pause", 0)):
                 figures = time_polls(server, jobs, arguments.clients, every, arguments.seconds if every else 10)
                 print(f"{arguments.clients} clients, {words}: {figures}")
+            stage.resume()
             assert client.job(jobs[0])["status"] == "running"
 
 

@@ -16,8 +16,8 @@ def run_without(packages, program, *arguments):
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("onecard.server.__main__, onecard.server.supervisor", ["torch", "transformers", "onecard.worker"]),
-        ("onecard.worker.__main__, onecard.worker.standalone", ["torch", "transformers", "onecard.server"]),
+        ("onecard.server.__main__, onecard.server.supervisor", ["torch", "transformers", "ray", "onecard.worker"]),
+        ("onecard.worker.__main__, onecard.worker.standalone", ["torch", "transformers", "ray", "onecard.server"]),
         ("onecard.client.cli, onecard.client.api", [*SERVER_EXTRA, "pydantic", "onecard.pipeline", "onecard.store"]),
         ("onecard.client.cli", ["httpx"]),
         ("onecard.client.launch.doctor, onecard.client.launch.plan", ["torch", "sqlalchemy", "alembic", "fastapi"]),

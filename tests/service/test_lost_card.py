@@ -1,6 +1,8 @@
 """A driver that comes and goes. Each new process imports a stand-in for NVML, which obeys a file."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pynvml
 import pytest
@@ -9,6 +11,8 @@ from onecard.pipeline.protocol import StageFolder
 from onecard.store.card import Limits
 from onecard.worker.launcher import CardLost
 from onecard.worker.local import LocalLauncher
+from onecard.worker.ray.exchange import Desk, GaugeOrder, GaugeReport, read
+from onecard.worker.ray.on_node import watch_cards
 from tests.service.harness import Server, wait_for
 from tests.service.seven_b import queue
 
@@ -88,3 +92,17 @@ def test_a_server_that_had_a_gpu_waits_for_a_driver_that_is_late_at_boot(driver,
         driver("well")
         wait_for(lambda: "lost" not in server.client.job(job.id)["waiting_for"])
         assert (server.client.gpu()["lost"], server.client.job(job.id)["started_at"]) == (None, None)
+
+
+def test_a_nodes_gauge_reads_the_gpus_that_ray_gave_it_until_its_desk_goes(driver, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
+    desk = Desk(tmp_path / "desk")
+    desk.open(GaugeOrder(release=version("onecard"), limits=Limits(), cards=2, on_gpus=True, witness=tmp_path))
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch_cards, desk)
+        try:
+            present, absent = wait_for(lambda: read(desk.report, GaugeReport)).cards
+        finally:
+            desk.order.unlink()
+        watching.result()
+    assert (present.uuid, "names '1', which is not here" in absent) == ("GPU-of-this-test", True)

@@ -15,10 +15,11 @@ from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.kinds import run
 from onecard.server.app import create_app
 from onecard.server.context import Service
-from onecard.store.card import Limits
+from onecard.store.card import Limits, write_reading
 from onecard.worker.local import LocalLauncher
 from tests.service.harness import detail, wait_for, write_rows
 from tests.service.machine import working
+from tests.service.seven_b import card
 from tests.service.test_lifecycle import WEIGHTS, steps_in, unbroken_weights
 
 
@@ -207,3 +208,12 @@ def test_a_trial_runs_a_few_steps_of_every_stage_and_never_stands_for_the_real_t
     assert reused(ada.finish(trial["spec"]["stages"][0])) == [None]
     assert "is a trial" in detail(ada.post(sft | {"policy": {"job": trial["id"]}}), 422)
     assert "warmup" in detail(ada.post(sft | {"warmup": 9}, trial=True), 422)
+
+
+def test_a_job_is_planned_and_settled_for_the_least_of_several_cards_that_can_run_it(store, people, project):
+    ampere = card().model_copy(update={"id": "box:0", "name": "3060", "capability": (8, 6)})
+    write_reading(store.home, ampere, card().model_copy(update={"id": "box:1"}))
+    person = people[0]
+    job = {"model": "tiny", "stages": [{"kind": "sft", "data": person.upload(project / "sft.jsonl")}]}
+    assert person.http.post("/v1/plans", json=job | {"precision": "bf16"}).json()["card"]["name"] == "3060"
+    assert person.http.post("/v1/jobs", json=job).json()["spec"]["precision"] == "fp16"
