@@ -1,9 +1,9 @@
 """How many cards one server can feed: the real worker and store, with cards and stages that cost next to nothing.
 
-python -m benchmarks.many_cards --cards 1 8 32 64
+python -m benchmarks.many_cards --cards 8 32 64
 
-Each card is busy with a stage that reports a step every second, four people have as many jobs again in the queue, and
-slices are short, so that jobs give way all the time. What Ray and a network file system add is not counted.
+Each card is busy with a stage that reports a step every second, and as many jobs again wait. Each has an owner of its
+own, so one gives way at the end of every slice. What Ray and a network file system add is not counted.
 """
 
 import argparse
@@ -12,7 +12,6 @@ import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field
-from itertools import cycle
 from pathlib import Path
 
 from sqlalchemy import select
@@ -27,7 +26,6 @@ from tests.service.harness import wait_for
 from tests.service.machine import working
 from tests.service.seven_b import card, queue
 
-PEOPLE = "research", "evals", "safety", "platform"
 METRICS = dict.fromkeys(["seconds", *(f"metric_{number}" for number in range(20))], 1.0)
 
 
@@ -86,9 +84,8 @@ def seconds_until_stored(store: Store, folder: StageFolder, step: int) -> float:
 
 def measure(store: Store, count: int, seconds: float, slice_seconds: float) -> str:
     cards = {f"node:{index}": PaperCard() for index in range(count)}
-    for name in PEOPLE:
-        store.users.add(name)
-    for _, owner in zip(range(2 * count), cycle(PEOPLE)):
+    for owner in (f"user-{number}" for number in range(2 * count)):
+        store.users.add(owner)
         queue(store, owner=owner)
     store.queue.set_slice(3600)
     with working(store, PaperRack(cards)):
@@ -104,7 +101,7 @@ def measure(store: Store, count: int, seconds: float, slice_seconds: float) -> s
             lags += [seconds_until_stored(store, random.choice(folders), step)] if folders else []
             time.sleep(max(0, began + step - time.monotonic()))
         load = (time.process_time() - time.thread_time() - cpu) / (time.monotonic() - began)
-        idle = [each for one in cards.values() for each in one.idle_seconds] or [0]
+        idle = [each for one in cards.values() for each in one.idle_seconds]
     return (
         f"| {count} | {load:.0%} | {statistics.median(lags):.2f} / {max(lags):.2f} "
         f"| {statistics.median(idle):.2f} / {max(idle):.2f} |"
@@ -113,9 +110,9 @@ def measure(store: Store, count: int, seconds: float, slice_seconds: float) -> s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cards", type=int, nargs="+", default=[1, 8, 32, 64])
-    parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--slice-seconds", type=float, default=30)
+    parser.add_argument("--cards", type=int, nargs="+", default=[8, 32, 64])
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--slice-seconds", type=float, default=60)
     arguments = parser.parse_args()
     print("| cards | the worker, of one core | a step is stored after (s) | a card is idle between jobs (s) |")
     print("|---|---|---|---|")

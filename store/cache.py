@@ -84,9 +84,8 @@ class Cache:
         stage = job.stages[index]
         assert isinstance(stage, Reading)
         start = Lineage(job, inputs.bases).start(index)
-        # An adapter or a delta with no tokenizer of its own takes its base's or the job's model's.
-        names = start.base.name, start.tokenizer, inputs.bases.get(start.tokenizer, job.model_name)
-        models = [_model_key(inputs.models[name]) for name in names]
+        tokenizers = (str(inputs.tokenizer_folder(job, name)) for name in (start.base.name, start.tokenizer))
+        models = [_model_key(folder) for folder in (inputs.models[start.base.name], *tokenizers)]
         # `evaluate` makes an earlier stage hold rows out, and then reads those.
         evaluated = any(isinstance(one, Evaluate) for one in job.stages)
         related = [one for one in job.stages if isinstance(one, Reading) and (evaluated or one is stage)]

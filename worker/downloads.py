@@ -13,12 +13,12 @@ from onecard.pipeline.errors import JobError
 from onecard.pipeline.hub.messages import FetchWeights, Progress, Snapshot
 from onecard.pipeline.hub.process import HubProcess
 from onecard.pipeline.inputs import Inputs
+from onecard.pipeline.memory.footprint import GIB, MIB
 
 CRASHES_FORGIVEN = 2
 FAILURE_SECONDS = 60
 """How long a failure stands. Someone may have made room or accepted a model's terms since."""
 POLL_SECONDS, TELL_SECONDS = 0.2, 10
-MIB, GIB = 2**20, 2**30
 
 log = logging.getLogger(__name__)
 
