@@ -16,6 +16,7 @@ from onecard.store.store import Store
 from onecard.store.tables import JobRow, StageRow
 from onecard.store.versions import require_same_models
 from onecard.worker.admission import Start, Wait, crowded_out
+from onecard.worker.handing_over import take_back
 from onecard.worker.launcher import CardLost, Outcome, StageRun, Stopped
 from onecard.worker.room import Occupant
 from onecard.worker.safeguards import Watchdog
@@ -57,7 +58,9 @@ def failing_alone(store: Store, job: JobRow) -> Iterator[None]:
 
 def collect(store: Store, job: JobRow, stage: StageRow) -> None:
     """What the stage's last process left. Tidying comes first, as it may make room for the database."""
-    store.home.stage(job.id, stage.name).tidy()
+    folder = store.home.stage(job.id, stage.name)
+    take_back(folder)  # A full disk may have stopped it half way to a node or back. An order would then replace it.
+    folder.tidy()
     store.history.ingest(job.id, stage.index)
 
 

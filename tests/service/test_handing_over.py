@@ -1,5 +1,6 @@
 """A stage's folder on its way to a node and back, with the worker dying at each step of that."""
 
+import errno
 import os
 from contextlib import suppress
 from itertools import count
@@ -9,6 +10,8 @@ import pytest
 from onecard.pipeline.kept import ABOUT, Kept
 from onecard.pipeline.protocol import Result, StageFolder
 from onecard.worker.handing_over import hand_over, take_back
+from onecard.worker.runner import collect
+from tests.service.seven_b import queue
 
 ABOUT_FOUR = Kept(step=4, metrics={}).model_dump_json()
 SAVED = {
@@ -60,6 +63,29 @@ def test_a_death_at_any_step_loses_nothing(tmp_path, monkeypatch, ended):
         if next(steps) <= last:
             break
     assert last > 5
+
+
+@pytest.mark.parametrize("last", range(5))
+def test_a_disk_that_fills_on_the_way_loses_nothing(store, monkeypatch, last):
+    """The worker lives on, so no fence comes before the next try."""
+    job, steps = queue(store), count()
+    folder = fill(store.home.stage(job.id, job.stages[0].name), SAVED)
+
+    def failing(call):
+        def step(*given, **named):
+            if next(steps) == last:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return call(*given, **named)
+
+        return step
+
+    for name in ("rename", "symlink"):
+        monkeypatch.setattr(os, name, failing(getattr(os, name)))
+    with pytest.raises(OSError, match="No space"):
+        hand_over(folder)
+        take_back(folder, ended=True)
+    collect(store, job, job.stages[0])
+    assert content(hand_over(fill(folder, {"order.json": "{}"}))) == SAVED
 
 
 def test_an_attempt_that_is_given_up_keeps_its_output_only_with_a_result(tmp_path):
