@@ -2,7 +2,6 @@
 
 import argparse
 import resource
-import shutil
 import socket
 import tempfile
 import threading
@@ -25,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     home = Home(arguments.home)
-    shutil.rmtree(home.incoming, ignore_errors=True)
+    home.clear_drafts()
     home.create()
     # Each stalled client holds a file descriptor, and the usual limit of 1,024 is soon reached.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

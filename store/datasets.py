@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import secrets
+import shutil
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -34,12 +36,17 @@ class Datasets:
             report=report,
         )
         self.home.create()  # Someone who frees disk may take the folder with its files.
-        flush_to_disk(upload.path)  # The slow part of publishing, which need not hold up other writers.
-        with self.database.write.begin() as session:
-            row = session.merge(row)
-            session.flush()  # A quota refuses here, before the file is kept.
-            publish(upload.path, self.home.dataset(row.id))  # Under the lock, or a deletion could come between.
-            return row
+        draft = self.home.datasets / f"{secrets.token_hex(8)}.partial"
+        try:
+            shutil.move(upload.path, draft)
+            flush_to_disk(draft)  # The slow part of publishing, which need not hold up other writers.
+            with self.database.write.begin() as session:
+                row = session.merge(row)
+                session.flush()  # A quota refuses here, before the file is kept.
+                publish(draft, self.home.dataset(row.id))  # Under the lock, or a deletion could come between.
+                return row
+        finally:
+            draft.unlink(missing_ok=True)
 
     def earlier(self, owner: UserRow, name: str, columns: dict[str, str], content: BinaryIO) -> DatasetRow | None:
         """The dataset that this upload repeats."""

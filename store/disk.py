@@ -55,7 +55,8 @@ class Disk:
     home: Home
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(self.home.path).free
+        """Where stages write."""
+        return shutil.disk_usage(self.home.jobs if self.home.jobs.exists() else self.home.path).free
 
     def still_to_write(self, job: JobRow) -> int:
         """By the forecast, less what its stages have written already."""
@@ -114,7 +115,8 @@ class Disk:
     def _remove(self, folder: Path) -> None:
         """It leaves its place whole, so that no job can find half of it."""
         if folder.exists():
-            shutil.rmtree(folder.rename(self.home.incoming / f"deleted-{secrets.token_hex(8)}"))
+            self.home.create()
+            shutil.rmtree(folder.rename(self.home.in_transit / f"deleted-{secrets.token_hex(8)}"))
 
     def _dataset(self, row: DatasetRow, active: list[JobRow]) -> Belonging:
         needed_by = _needing(active, self.home.dataset(row.id))

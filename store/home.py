@@ -1,5 +1,9 @@
-"""The one folder that holds all of a server's state."""
+"""The one folder that holds all of a server's state.
 
+`jobs/` and `datasets/` may each be another file system, so nothing is linked or renamed into or out of them.
+"""
+
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +50,11 @@ class Home:
         return self.jobs / ".nodes"
 
     @property
+    def in_transit(self) -> Path:
+        """Folders on their way into a job's, and those that are being deleted."""
+        return self.jobs / ".transit"
+
+    @property
     def rewards(self) -> Path:
         """Where an admin installs reward functions."""
         return self.path / "rewards"
@@ -56,7 +65,7 @@ class Home:
 
     @property
     def incoming(self) -> Path:
-        """Uploads that have not passed their check yet, and folders that are being deleted."""
+        """Uploads that have not passed their check yet."""
         return self.path / "incoming"
 
     def lock(self, holder: str) -> Path:
@@ -71,13 +80,20 @@ class Home:
     def stage(self, job_id: str, name: str) -> StageFolder:
         return StageFolder(self.job(job_id) / name)
 
+    def clear_drafts(self) -> None:
+        """Of an API that has died."""
+        for folder in (self.incoming, self.in_transit):
+            shutil.rmtree(folder, ignore_errors=True)
+        for draft in self.datasets.glob("*.partial"):
+            draft.unlink()
+
     def create(self) -> None:
         """Make what is missing, readable by this user alone."""
         self.path.mkdir(parents=True, exist_ok=True)
         # A folder that already holds files may be shared on purpose, so only what is ours in it is closed.
         if not any(self.path.iterdir()):
             self.path.chmod(0o700)
-        for folder in (self.datasets, self.jobs, self.incoming, self.cache):
+        for folder in (self.datasets, self.jobs, self.in_transit, self.incoming, self.cache):
             folder.mkdir(mode=0o700, exist_ok=True)
         if not self.database.exists():
             self.database.touch(mode=0o600)

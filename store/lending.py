@@ -25,9 +25,10 @@ def lend(store: Store, stage: StageFolder, folder: Path, kept: Kept) -> Path | N
     """Where the checkpoint in `folder` will stay. None if it has been pruned since it was seen."""
     # With the time, because a stage that has crashed does some steps again.
     lent = stage.lent.path / f"{kept.step:08}-{kept.time:.0f}"
+    store.home.create()
     # A deletion takes the same lock.
     with store.jobs.database.write.begin() as session:
-        if not lent.exists() and not _link(folder, kept, lent, store.home.incoming):
+        if not lent.exists() and not _link(folder, kept, lent, store.home.in_transit):
             return None
         lent.touch()
         mentions = type_coerce(JobRow.inputs, String).contains(stage.path.parent.name)

@@ -36,7 +36,7 @@ class _Gauges(Collector):
         yield from self._cards()
         for name, meaning, value in (
             ("longest_wait_seconds", "Of the queued jobs.", now - (store.census.waiting_since() or now)),
-            ("disk_free_bytes", "On the home's disk.", store.disk.free_bytes()),
+            ("disk_free_bytes", "On the disk that holds the jobs.", store.disk.free_bytes()),
             ("webhook_waiting", "Notices that have yet to be delivered.", store.webhook.waiting()),
         ):
             yield GaugeMetricFamily(f"onecard_{name}", meaning, value)

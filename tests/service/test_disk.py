@@ -84,7 +84,7 @@ def test_people_see_what_they_use_and_delete_what_no_waiting_job_needs(store, tm
         assert "Upload the same file again" in detail(ada.post(f"/v1/jobs/{later.id}/resume"), 409)
         assert [each["id"] for each in ada.get("/v1/usage").json()["data"]] == [later.id]
         assert not any(map(os.path.exists, (store.home.job(done.id), store.home.dataset(data))))
-        assert list(store.home.incoming.iterdir()) == []
+        assert list(store.home.in_transit.iterdir()) == []
 
 
 def test_of_a_submission_and_a_deletion_at_once_only_one_succeeds(store):

@@ -1,6 +1,8 @@
 """Naming an earlier job's checkpoint, and what keeps it on the disk for the job that has."""
 
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -14,6 +16,7 @@ from onecard.store.disk import size_of
 from onecard.store.errors import Conflict
 from onecard.store.home import Home
 from tests.service.in_process import api
+from tests.service.test_disk import upload
 from tests.service.test_sources import MODEL, REWARD, SFT, Desk, write
 
 
@@ -110,6 +113,23 @@ def test_neither_pruning_nor_a_deletion_takes_it_from_the_job_that_uses_it(desk,
     taken(desk, job, "best")
     assert not used.exists()
     store.disk.delete_job(job.id)
+
+
+def test_jobs_and_datasets_can_be_on_another_file_system(desk, store):
+    """As when a cluster's nodes and its server all mount them."""
+    with TemporaryDirectory(dir="/dev/shm") as shared:
+        for folder in (store.home.jobs, store.home.datasets):
+            folder.symlink_to(shutil.move(folder, shared))
+        dataset, _ = upload(store)
+        assert [(file.name, file.stat().st_size) for file in store.home.datasets.iterdir()] == [(dataset, 300)]
+        assert store.disk.free_bytes() == pytest.approx(shutil.disk_usage(shared).free, rel=0.05)
+
+        job = desk.run("base", SFT, done=0)
+        keep(store.home.stage(job.id, "1-sft"), 1)
+        assert (taken(desk, job, 1) / "weights").read_text() == "of step 1"
+        store.jobs.apply(job.id, "fail", error="It broke.")
+        store.disk.delete_job(job.id)
+        assert list(store.home.jobs.rglob("*")) == [store.home.in_transit]
 
 
 def test_one_that_is_pruned_as_it_is_taken_gives_way_to_the_next(desk, running, monkeypatch):
