@@ -14,9 +14,10 @@ from onecard.client import wording
 from onecard.client.api import Client
 from onecard.client.credentials import local_credentials
 from onecard.client.errors import ClientError
-from onecard.client.follow import submit_file, watch
+from onecard.client.follow import watch
 from onecard.client.launch import server_extra
 from onecard.client.screen import Screen
+from onecard.client.sending import submit_file
 
 JOB = Path(str(files("onecard.examples") / "help_desk/job.yaml"))
 UNSEEN_PROMPTS = [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from onecard.client import follow, starter, wording
+from onecard.client import follow, sending, starter, wording
 from onecard.client.errors import NoServer
 from onecard.client.forecast import show_forecast
 from onecard.client.job_file import HubSplit, Source
@@ -65,7 +65,7 @@ def submit(
 ) -> None:
     """Upload a job's files and queue it."""
     client, screen = connect(), Screen(stderr=as_json)
-    job = follow.submit_file(client, file, screen, trial=trial, reuse=not no_reuse, priority=priority)
+    job = sending.submit_file(client, file, screen, trial=trial, reuse=not no_reuse, priority=priority)
     screen.hint(f"Its page is {client.url}/#/jobs/{job['id']}")
     if watch:
         return _watch(client, job["id"], as_json)
@@ -157,7 +157,7 @@ def _count_rows(client: "Client | None", source: Source | HubSplit | str) -> Map
             return count_here(source)
     if isinstance(source, str):
         return client.dataset(source)["rows_by_kind"]
-    return follow.send_and_describe(client, source, Screen(stderr=True))["rows_by_kind"]
+    return sending.send_and_describe(client, source, Screen(stderr=True))["rows_by_kind"]
 
 
 def _forecast(file: Path, memory: int | None, models: list[Path], *, measure: bool) -> Forecast:
@@ -169,7 +169,7 @@ def _forecast(file: Path, memory: int | None, models: list[Path], *, measure: bo
     if models:
         advice = "It finds models under the --models of `onecard serve`."
         Screen(stderr=True).say(f"--models is not used, since {client.url} plans this job. {advice}", "yellow")
-    return follow.plan_file(client, file, memory, measure=measure)
+    return sending.plan_file(client, file, memory, measure=measure)
 
 
 def _watch(client: "Client", job_id: str, as_json: bool) -> None:

@@ -16,13 +16,13 @@ from onecard.client.api import UPLOAD_BYTES, Client
 from onecard.client.cli import app
 from onecard.client.credentials import Credentials, find_credentials, save_credentials
 from onecard.client.errors import ClientError, Refused, Unreachable
-from onecard.client.follow import submit_file
 from onecard.client.job_file import load_job
 from onecard.client.metrics import show_metrics
 from onecard.client.options import parse_headroom, parse_size
 from onecard.client.patience import patiently
 from onecard.client.progress import progress
 from onecard.client.screen import Screen, inert
+from onecard.client.sending import submit_file
 from onecard.client.transfers import transfer
 from onecard.client.wording import dataset_summary
 from onecard.pipeline.errors import JobError
