@@ -12,6 +12,7 @@ from fastapi import HTTPException, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from onecard.pipeline.memory.footprint import MIB
 from onecard.server.dashboard import is_dashboard
 from onecard.server.problems import problem_of
 from onecard.server.sign_in import refusal_of, sender_of
@@ -19,7 +20,6 @@ from onecard.store.errors import Conflict, Unavailable
 from onecard.store.store import Store
 from onecard.store.tables import UserRow
 
-MIB = 2**20
 BODY_LIMIT = 1 * MIB
 UPLOAD_LIMIT = 1024 * MIB
 OPEN_REQUESTS = 500

@@ -11,10 +11,9 @@ from onecard.server.bodies import JsonBody, described_as
 from onecard.server.context import Service
 from onecard.server.earlier import find_earlier
 from onecard.server.locating import locate
-from onecard.server.models import Places
 from onecard.server.pins import Pin, fresh_pin
 from onecard.server.planning import Planning, card_with
-from onecard.store.card import read_readings
+from onecard.store.card import answered_cards
 from onecard.store.errors import NotFound
 from onecard.store.tables import UserRow
 
@@ -38,11 +37,10 @@ def planning_for(
         files = {row.id: store.datasets.file(row) for row in datasets}
     except NotFound as error:
         raise JobError(str(error)) from None
-    cards = [card for card in read_readings(store.home) if card.answered]
-    places = Places(folders=service.model_folders, pin=partial(pin, store.cache), private=store.home.jobs)
+    cards = answered_cards(store.home)
     return Planning(
         job=job,
-        inputs=locate(job, places, partial(find_earlier, store, caller), files, store.home),
+        inputs=locate(job, service.places(pin), partial(find_earlier, store, caller), files, store.home),
         rows={row.id: row.report.rows_by_kind for row in datasets},
         cards=cards if memory is None else [card_with(memory, cards[0])],
         cache=store.cache,

@@ -80,6 +80,11 @@ def read_readings(home: Home) -> list[CardReading]:
     return _READINGS.validate_json(home.card.read_bytes())
 
 
+def answered_cards(home: Home) -> list[CardReading]:
+    """Those that a job can be planned for."""
+    return [card for card in read_readings(home) if card.answered]
+
+
 def read_reading(home: Home, card: str | None = None) -> CardReading:
     """Of that card, or else of the first that has answered."""
     readings = read_readings(home)

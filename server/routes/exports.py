@@ -8,9 +8,8 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 
-from onecard.server.context import ReadableJob, TheService
+from onecard.server.context import ReadableJob, TheService, stage_named
 from onecard.server.metric_files import csv_parts, tensorboard_files
-from onecard.server.routes.history import stage_named
 from onecard.server.zipping import zipped
 from onecard.store.errors import NotFound
 

@@ -11,8 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
-from onecard.pipeline.errors import JobError
-from onecard.server.context import ReadableJob, TheService
+from onecard.server.context import ReadableJob, TheService, stage_named
 from onecard.server.pages import DEFAULT_LIMIT, MAX_LIMIT, Limit, Page
 from onecard.server.sign_in import sender_of
 from onecard.store.curves import Curve, width_for
@@ -20,7 +19,6 @@ from onecard.store.errors import NotFound
 from onecard.store.history import EventType
 from onecard.store.logs import LogLine, read_log
 from onecard.store.states import ENDED
-from onecard.store.tables import JobRow, StageRow
 
 router = APIRouter(prefix="/v1/jobs/{job_id}")
 
@@ -48,13 +46,6 @@ class EventView(BaseModel):
 class Curves(BaseModel):
     width: int
     curves: dict[str, Curve]
-
-
-def stage_named(job: JobRow, name: str) -> StageRow:
-    stages = {stage.name: stage for stage in job.stages}
-    if name not in stages:
-        raise JobError(f"{job.id} has no stage {name[:100]!r}. Use one of: {', '.join(stages)}.")
-    return stages[name]
 
 
 @dataclass

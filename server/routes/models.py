@@ -5,7 +5,6 @@ from pydantic import BaseModel
 
 from onecard.pipeline.hub.model_files import ADAPTER_CONFIG
 from onecard.server.context import TheService
-from onecard.server.models import Places
 from onecard.server.pages import DEFAULT_LIMIT, Limit, Page
 from onecard.server.pins import known_pin
 
@@ -20,8 +19,7 @@ class ModelView(BaseModel):
 
 @router.get("/v1/models")
 def list_models(service: TheService, after: str = "", limit: Limit = DEFAULT_LIMIT) -> Page[ModelView]:
-    folders, store = service.model_folders, service.store
-    places = Places(folders=folders, pin=lambda model: known_pin(store.cache, model), private=store.home.jobs)
+    folders, places = service.model_folders, service.places(known_pin)
     found = {
         str(file.parent.relative_to(folder)) for folder in folders for each in CONFIGS for file in folder.glob(each)
     }

@@ -10,12 +10,11 @@ from fastapi import APIRouter, Query
 from onecard.pipeline.errors import JobError
 from onecard.pipeline.memory.forecast import StageForecast, forecast
 from onecard.pipeline.protocol import Card
-from onecard.server.context import Caller, ReadableJob, TheService
+from onecard.server.context import Caller, ReadableJob, TheService, stage_named
 from onecard.server.job_request import JOB_BODY, GivenJob, planning_for
 from onecard.server.pins import NotPinned, known_pin, last_pin
 from onecard.server.planning import PlanView
-from onecard.server.routes.history import stage_named
-from onecard.store.card import read_readings
+from onecard.store.card import answered_cards
 from onecard.store.fit import card_to_settle_for, kind_of
 
 router = APIRouter(prefix="/v1")
@@ -57,9 +56,7 @@ def get_plan(job: ReadableJob, service: TheService, stage: str) -> StagePlan:
     try:
         card = store.home.stage(job.id, row.name).read_order().card
     except FileNotFoundError:
-        card = card_to_settle_for(
-            job.spec, job.facts, [kind_of(one) for one in read_readings(store.home) if one.answered]
-        )
+        card = card_to_settle_for(job.spec, job.facts, list(map(kind_of, answered_cards(store.home))))
     whole = forecast(job.spec, job.facts, card, store.paces.of(card.name))
     return StagePlan(card=card, **dict(whole.stages[row.index]))
 
