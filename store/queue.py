@@ -52,7 +52,7 @@ class Queue:
         """Each job's id, state, priority, place and shortage. Quick, to tell whether anything has changed."""
         query = select(JobRow.id, JobRow.state, JobRow.priority, JobRow.place, JobRow.shortage).where(IN_LINE)
         with self.database.read() as session:
-            return list(session.execute(query).tuples())
+            return list(session.execute(query))
 
     def charge(self, seconds: Mapping[str, float]) -> None:
         """Each of these jobs has had a card for so many of the last seconds."""

@@ -80,7 +80,7 @@ def _twins(session: Session, job: JobRow, stage: StageRow) -> list[StageRow]:
     if (recipe := _recipe(job, stage.index)) is None:
         return []
     query = select(StageRow, JobRow).join(JobRow).where(StageRow.recipe == recipe, StageRow.result.is_not(None))
-    owner, found = session.get_one(UserRow, job.owner), session.execute(query.order_by(JobRow.number.desc())).tuples()
+    owner, found = session.get_one(UserRow, job.owner), session.execute(query.order_by(JobRow.number.desc()))
     return [twin for twin, other in found if owner.may_read(other)]
 
 
