@@ -17,7 +17,6 @@ from benchmarks.reviews_job import reviews_job
 from onecard.pipeline.protocol import StageFolder
 
 GOAL = 0.95
-JUDGED_STEPS = range(8, 15)
 PPO = 2
 
 
@@ -31,11 +30,15 @@ class Side:
     run: Callable[..., Measured]
     sft_output: str
     ppo_settings: dict
+    judged_steps: range
 
 
 TRLS_OWN = {"critic": "adapter", "beta": 0.05}
 """Its critic is a model of its own, started from the reward model, and this is its default beta."""
-SIDES = Side("onecard", _onecard, "adapter", {}), Side("trl", measure_peer, "model", TRLS_OWN)
+SIDES = (
+    Side("onecard", _onecard, "adapter", {}, range(13, 23)),
+    Side("trl", measure_peer, "model", TRLS_OWN, range(10, 17)),
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Contest:
         folders = self.stages(side, seed)
         if first:
             share_stages(first[:PPO], folders)
-            folders[PPO].finish.write_text(str(JUDGED_STEPS[-1]))
+            folders[PPO].finish.write_text(str(side.judged_steps[-1]))
         wanted = folders if side.name == "onecard" and not first else folders[: PPO + 1]
         runs = [side.run(folder, snapshots=folder is folders[PPO]) for folder in wanted]
         if not first:
@@ -63,7 +66,7 @@ class Contest:
                 f"{max(run.host_bytes for run in runs) / GIB:.1f} GiB; {runs[1].result['eval_accuracy']:.1%} of test "
                 f"pairs right; {self.verdict(side, folders, len(runs[PPO].steps))}"
             )
-        for step in JUDGED_STEPS:
+        for step in side.judged_steps:
             if (verdict := self.verdict(side, folders, step)).positive >= GOAL:
                 break
         print(f"{side.name}, seed {seed}: after {step} updates and {runs[PPO].step_seconds(step):.0f} s, {verdict}")

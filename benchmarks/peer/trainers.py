@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import time
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -144,6 +145,10 @@ class Peer:
         return auto_class.from_pretrained(source, dtype=dtype, device_map=self.order.card.device, **more)
 
 
+class Finished(Exception):
+    """TRL's PPO ignores a callback that asks it to stop."""
+
+
 class Reporting(TrainerCallback):
     """A step's time is that since the last one's end. Saving a snapshot is off the clock."""
 
@@ -160,7 +165,8 @@ class Reporting(TrainerCallback):
         self.peer.folder.append_event(Stepped(step=state.global_step, metrics=metrics))
         if self.snapshots:
             self.model.save_pretrained(self.peer.folder.path / "snapshots" / str(state.global_step))
-        control.should_training_stop |= self.peer.folder.finishes_after(state.global_step)
+        if self.peer.folder.finishes_after(state.global_step):
+            raise Finished
         self.since = time.perf_counter()
 
 
@@ -174,7 +180,8 @@ def main() -> None:
     trainer = getattr(peer, peer.stage.kind)()
     model = trainer.model.policy if peer.stage.kind == "ppo" else trainer.model
     trainer.add_callback(Reporting(peer, model, arguments.snapshots))
-    trainer.train()
+    with suppress(Finished):
+        trainer.train()
     judged = peer.stage.kind == "reward" and peer.data["held_out"]
     metrics = {"eval_accuracy": trainer.evaluate()["eval_accuracy"]} if judged else {}
     if peer.order.index < len(peer.job.stages) - 1:
