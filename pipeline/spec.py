@@ -24,6 +24,7 @@ Template = Literal["auto", "plain", "chatml", "vicuna", "none"]
 Quantization = Literal["nf4", "fp4", "int8", "none"]
 Part = Literal["policy", "reward"]
 
+WARMUP_SHARE = 0.03
 FULL_RATE_SHARE = 0.1
 """Of an adapter's default learning rate, which would wreck a model whose every weight is trained."""
 
@@ -167,6 +168,7 @@ class Reading(Settings):
 
 class Training(Reading):
     adapter_rate: ClassVar[float] = 2e-4
+    least_warmup: ClassVar[int] = 0
 
     data: Names = Field(min_length=1)
     """One dataset or several."""
@@ -186,8 +188,9 @@ class Training(Reading):
     """Peak rate. By default 0.0002, or 0.0001 for `dpo` and for `ppo` and `grpo` from a billion parameters up."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up: `linear`, `cosine` or `constant`."""
-    warmup: float = Field(0.03, ge=0, le=10_000_000)
-    """Steps over which the rate rises, or under 1 their share."""
+    warmup: float | None = Field(None, ge=0, le=10_000_000)
+    """Steps over which the rate rises, or under 1 their share. By default 3%; for `ppo` and `grpo` 16 at least, or half
+    of a shorter run."""
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw_8bit", "adafactor"] = "adamw"
     """`adamw`, `adamw_8bit`, `paged_adamw_8bit` or `adafactor`."""
     weight_decay: float = Field(0.0, ge=0, le=100)
@@ -214,6 +217,11 @@ class Training(Reading):
     @property
     def full(self) -> bool:
         return self.finetune == "full"
+
+    def warmup_steps(self, steps: int) -> float:
+        if self.warmup is None:
+            return max(WARMUP_SHARE * steps, min(self.least_warmup, steps // 2))
+        return self.warmup * steps if self.warmup < 1 else self.warmup
 
     @property
     def peak_rate(self) -> float:
@@ -256,6 +264,7 @@ class Reinforcing(OnPolicy, Training):
 
     data_kind = "prompts"
     adapter_rate = 1e-4
+    least_warmup = 16  # Adam's first steps are as large as its later ones, and on so few rollouts mostly noise.
     batch_size: int = Field(64, ge=2, le=8192)
     """Episodes per update. They are compared with each other, so there are two at least."""
     reward: Rewards = []

@@ -24,7 +24,7 @@ def _cut(stage: Stage, data: DataReport | None) -> Stage:
     changes: dict[str, object] = {
         "steps": min(STEPS, stage.steps or STEPS),
         "epochs": None,
-        "warmup": min(stage.warmup, 1.0),
+        "warmup": stage.warmup and min(stage.warmup, 1.0),
         "eval_every": None,
         "max_rows": _rows(stage, max(LEAST_ROWS, (STEPS + HELD_OUT_BATCHES) * stage.batch_size)),
     }

@@ -55,7 +55,7 @@ class Workload:
     judges: tuple[Judge, ...]
 
     def __post_init__(self) -> None:
-        if isinstance(self.stage, Training) and self.stage.warmup > self.steps:
+        if isinstance(self.stage, Training) and self.stage.warmup_steps(self.steps) > self.steps:
             raise JobError(
                 f"The warmup of {self.stage.kind} is {self.stage.warmup:,g} steps, and the stage has only "
                 f"{self.steps:,}. Give it as a share, such as 0.03."

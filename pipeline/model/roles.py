@@ -45,6 +45,10 @@ class Role:
         pairs = [tensor for update in self.updates.values() for tensor in update]
         return [*pairs, *(self.rows[name].weight for name in sorted(self.rows)), *self.weights.values()]
 
+    def differs_from(self, frozen: "Role") -> bool:
+        own, other = self.tensors(), frozen.tensors()
+        return len(own) != len(other) or not all(a.to(b.dtype).equal(b) for a, b in zip(own, other, strict=True))
+
     def trainable(self, place: torch.device) -> "Role":
         """An fp32 copy: in 16 bits, an update of 1e-5 would round away."""
         return self._map(place, lambda tensor: tensor.to(place, torch.float32, copy=True).requires_grad_())

@@ -68,8 +68,9 @@ class PpoStage(ReinforcingStage):
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor, beta: float) -> Experience:
         actions, measure = [episode.actions for episode in episodes], self.backbone.measure
         logprobs, values = [episode.logprobs for episode in episodes], [episode.values for episode in episodes]
-        if self.steps_twice:
-            # Decoding rounds differently from a pass, and the first minibatch's ratio must be 1.
+        # Decoding rounds differently from a pass. That must not move the first minibatch's ratio from 1, nor be
+        # whitened into a signal where there is no other.
+        if self.steps_twice or (scores.min() == scores.max() and not self.policy.differs_from(self.reference)):
             logprobs = measure(self.policy, actions, partial(self.logprobs, self.policy))
         if self.critic is not self.policy:
             values = measure(self.critic, actions, lambda _, states: self.values(states))

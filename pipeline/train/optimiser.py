@@ -24,7 +24,7 @@ MOST_SKIPS_IN_A_ROW = 12
 
 def learning_rate(stage: Training, step: int, steps: int) -> float:
     """For steps 1 to `steps`. It is never 0, so that even the only step of a tiny run learns."""
-    warm_up = max(1, math.ceil(round(stage.warmup * steps if stage.warmup < 1 else stage.warmup, 6)))
+    warm_up = max(1, math.ceil(round(stage.warmup_steps(steps), 6)))
     if step <= warm_up:
         return stage.peak_rate * step / warm_up
     done = (step - warm_up) / (steps - warm_up + 1)

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from onecard.pipeline.memory.workload import workload_of
 from onecard.pipeline.spec import Ppo
 from onecard.pipeline.stages.episodes import Episode
+from onecard.pipeline.train.optimiser import learning_rate
 from tests.tiny import EOS, save_tiny_model
 from tests.workbench import disturb, gradient, ppo, prompts, relative_gap, reward, scores_of, sft
 
@@ -46,6 +47,12 @@ def test_a_few_prompts_still_get_enough_updates_to_learn(job, settings, steps):
     bench = job(reward(), ppo(steps=None, learning_rate=None) | settings)
     assert workload_of(bench.job, 1, bench.report.facts).steps == steps
     assert bench.job.stages[1].learning_rate == 2e-4
+
+
+@pytest.mark.parametrize(("steps", "warm_up"), [(1, 1), (10, 5), (200, 16), (1000, 30)])
+def test_the_rate_rises_over_16_updates_or_half_of_a_short_run(steps, warm_up):
+    rates = [learning_rate(Ppo(data="prompts.jsonl"), step, steps) for step in range(1, steps + 1)]
+    assert np.argmax(rates) + 1 == warm_up
 
 
 def test_adam_gets_clipped_gradients_and_an_epsilon_of_1e_5(job):
@@ -153,6 +160,15 @@ def test_the_rollouts_own_numbers_give_the_gradient_that_a_second_pass_gives(job
     for stage.steps_twice in (False, True):
         gradients.append(gradient(stage, lambda: stage.update(1)))
     assert relative_gap(*gradients) < 1e-4
+
+
+def test_a_policy_that_no_score_has_told_anything_stays_as_it_is(job):
+    stage = job(ppo(reward={"function": "json"}, missing_eos_penalty=0), precision="bf16").stage()
+    stage.score = lambda episodes, step: (torch.ones(len(episodes)), {})
+    roll_out = stage.roll_out
+    stage.roll_out = lambda *given: [replace(each, logprobs=each.logprobs + 0.01) for each in roll_out(*given)]
+    assert [stage.update(step).metrics["kl"] for step in (1, 2)] == [0, 0]
+    assert not stage.policy.differs_from(stage.reference)
 
 
 def test_a_score_that_every_reply_gets_does_not_favour_short_ones(job):
