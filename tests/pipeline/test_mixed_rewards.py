@@ -25,11 +25,11 @@ def installed(tmp_path):
 def test_a_rule_teaches_the_policy(job):
     rule = {"function": "regex", "args": {"pattern": "[a-zA-Z]"}}
     bench = job(
-        ppo(reward=rule, steps=12, batch_size=32, max_new_tokens=1, missing_eos_penalty=0, learning_rate=2e-2, beta=0)
+        ppo(reward=rule, steps=20, batch_size=192, max_new_tokens=1, missing_eos_penalty=0, learning_rate=2e-2, beta=0)
     )
     bench.run()
     rewards = bench.series(0, "reward")
-    assert rewards[-1] > rewards[0] + 0.3
+    assert min(rewards[-3:]) > rewards[0] + 0.3
 
 
 def test_rewards_add_up_by_their_weights(job, tmp_path, installed):
