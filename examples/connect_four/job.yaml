@@ -14,5 +14,6 @@ stages:
     epochs: 2
     batch_size: 32
     learning_rate: 1.0e-3
-    beta: 0.25 # Keeps it trying other columns. At the default it may learn only to name one, legal or not.
+    warmup: 0.03
+    beta: 0.25 # Keeps it trying other columns. With much less it may learn only to name one, legal or not.
   - kind: merge

@@ -17,4 +17,6 @@ stages:
     missing_eos_penalty: 0 # The move is read from the reply's start, so the reply need not end.
     batch_size: 32
     learning_rate: 5.0e-4
+    warmup: 0.03
+    beta: 0.05
   - kind: merge
