@@ -10,14 +10,16 @@ from torch import Tensor
 from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.model.roles import Head
 
+NO_NUMBERS = torch.empty(0)
+
 
 class Reply(NamedTuple):
     """With what sampling it computed anyway, which saves PPO a pass."""
 
     ids: Ids
     """With its stop token, if it reached one."""
-    logprobs: Tensor
-    values: Tensor
+    logprobs: Tensor = NO_NUMBERS
+    values: Tensor = NO_NUMBERS
     """Of the state before each token, or zeros if no head read them."""
 
 

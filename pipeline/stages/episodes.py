@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from onecard.pipeline.data.chat import Chat
@@ -12,9 +11,8 @@ from onecard.pipeline.data.examples import Example
 from onecard.pipeline.data.rows import Message, Prompt
 from onecard.pipeline.data.tokens import Ids, Tokens
 from onecard.pipeline.model.classifier import Reader
+from onecard.pipeline.model.sampling import NO_NUMBERS, Reply
 from onecard.pipeline.protocol import Sample
-
-NO_NUMBERS = torch.empty(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +40,6 @@ class Episode:
         return reader.encode(conversation, chat.decode(self.actions.ids))
 
 
-def episodes_of(examples: Sequence[Example], replies: Iterable[Ids]) -> list[Episode]:
+def episodes_of(examples: Sequence[Example], replies: Iterable[Reply]) -> list[Episode]:
     asked = [(example.source, example.rows[0].ids) for example in examples if isinstance(example.source, Prompt)]
-    return [Episode(*prompt, reply) for prompt, reply in zip(asked, replies, strict=True)]
+    return [Episode(*prompt, *reply) for prompt, reply in zip(asked, replies, strict=True)]

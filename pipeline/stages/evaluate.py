@@ -16,7 +16,7 @@ from onecard.pipeline.model.adapter_files import load_adapter
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.reloading import load_whole
 from onecard.pipeline.model.roles import Role
-from onecard.pipeline.model.sampling import Sampling
+from onecard.pipeline.model.sampling import Reply, Sampling
 from onecard.pipeline.model.starting import every_weight
 from onecard.pipeline.preparation import Prepared, prepare
 from onecard.pipeline.protocol import Metrics, Noted, Result
@@ -63,7 +63,7 @@ class Evaluation:
         return self._side(self.before, step), self._side(self.after, step)
 
     def restored(self, saved: State, step: int) -> Side:
-        replies = (reply.numpy() for reply in saved["episodes"])
+        replies = (Reply(reply.numpy()) for reply in saved["episodes"])
         return replace(Side(**saved), episodes=episodes_of(self._prompts_of(step), replies))
 
     def _prompts_of(self, step: int) -> list[Example]:

@@ -4,7 +4,6 @@ The loss is TRL's default: a mean over the batch's tokens, with the KL estimate 
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,21 +38,19 @@ class GrpoStage(ReinforcingStage):
         with self.device.phase("learn"):
             learnt = self.learn(experience, step)
         tied = (scores.view(-1, size).std(1) == 0).double().mean().item()
-        return Progress(learnt | described | {"tied_groups": tied}, self.samples(episodes, scores))
+        return Progress(learnt | described | {"kl": experience.kl, "tied_groups": tied}, self.samples(episodes, scores))
 
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor) -> Experience:
-        actions, measure = [episode.actions for episode in episodes], self.backbone.measure
-        reference = measure(self.reference, actions, partial(self.logprobs, self.reference))
-        # With one step to a rollout, the policy that learns is the one that sampled, and needs no pass of its own.
-        old = measure(self.policy, actions, partial(self.logprobs, self.policy)) if self.steps_twice else reference
-        advantages = losses.group_advantages(scores, self.stage.group_size)
-        numbers = zip(old, reference, advantages, strict=True)
-        return Experience(actions, [torch.stack(torch.broadcast_tensors(*each), 1) for each in numbers])
+        old, reference = self.old_logprobs(episodes, scores), self.logprobs_of(self.reference, episodes)
+        by_episode = zip(old, reference, losses.group_advantages(scores, self.stage.group_size), strict=True)
+        numbers = [torch.stack(torch.broadcast_tensors(*each), 1) for each in by_episode]
+        kl = (torch.cat(old) - torch.cat(reference)).sum().item() / len(episodes)
+        return Experience([episode.actions for episode in episodes], numbers, kl)
 
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
         stage, backbone = self.stage, self.backbone
         tokens = sum(len(experience.actions[episode].read) for episode in minibatch)
-        totals = torch.zeros(4, device=self.device.place)
+        totals = torch.zeros(3, device=self.device.place)
         for indices, rows in backbone.passes([[experience.actions[episode]] for episode in minibatch]):
             old, reference, advantages = experience.of([minibatch[i] for i in indices], self.device.place)
             logprobs = self.logprobs(self.policy, rows, backbone.states(self.policy, rows))
@@ -62,6 +59,5 @@ class GrpoStage(ReinforcingStage):
             terms = losses.policy_loss(logprobs - old, advantages, stage.clip) + stage.beta * penalty
             loss = self.optimiser.accumulate(terms.sum() / tokens)
             moved, clipped = losses.step_kl(logprobs - old).sum(), ((logprobs - old).expm1().abs() > stage.clip).sum()
-            kl = (old - reference).sum() / len(minibatch)
-            totals += torch.stack([loss, moved / tokens, clipped / tokens, kl]).detach()
-        return dict(zip(("loss", "step_kl", "clipped", "kl"), totals.tolist(), strict=True))
+            totals += torch.stack([loss, moved / tokens, clipped / tokens]).detach()
+        return dict(zip(("loss", "step_kl", "clipped"), totals.tolist(), strict=True))

@@ -1,7 +1,6 @@
 """PPO with a per-token KL penalty. Policy, reference, reward and critic all run on the one backbone."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -66,19 +65,14 @@ class PpoStage(ReinforcingStage):
         return self.value_head(states) / (self.controls.get("spread", 1.0) if self.taught else 1.0)
 
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor, beta: float) -> Experience:
-        actions, measure = [episode.actions for episode in episodes], self.backbone.measure
-        logprobs, values = [episode.logprobs for episode in episodes], [episode.values for episode in episodes]
-        # Decoding rounds differently from a pass. That must not move the first minibatch's ratio from 1, nor be
-        # whitened into a signal where there is no other.
-        if self.steps_twice or (scores.min() == scores.max() and not self.policy.differs_from(self.reference)):
-            logprobs = measure(self.policy, actions, partial(self.logprobs, self.policy))
+        actions, values = [episode.actions for episode in episodes], [episode.values for episode in episodes]
         if self.critic is not self.policy:
-            values = measure(self.critic, actions, lambda _, states: self.values(states))
+            values = self.backbone.measure(self.critic, actions, lambda _, states: self.values(states))
         return estimate(
             actions,
             scores,
-            logprobs=logprobs,
-            reference_logprobs=measure(self.reference, actions, partial(self.logprobs, self.reference)),
+            logprobs=self.old_logprobs(episodes, scores),
+            reference_logprobs=self.logprobs_of(self.reference, episodes),
             values=values,
             beta=beta,
             stage=self.stage,

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,17 @@ class ReinforcingStage(TrainingStage):
 
     def logprobs(self, role: Role, rows: list[Tokens], states: Tensor) -> Tensor:
         return self.backbone.logprobs(role, rows, states, self.temperature)
+
+    def logprobs_of(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
+        return self.backbone.measure(role, [episode.actions for episode in episodes], partial(self.logprobs, role))
+
+    def old_logprobs(self, episodes: Sequence[Episode], scores: Tensor) -> list[Tensor]:
+        """The policy's, before it learns from these episodes."""
+        # Decoding rounds differently from a pass. That must not move the first minibatch's ratio from 1, nor be
+        # whitened into a signal where there is no other.
+        if self.steps_twice or (scores.min() == scores.max() and not self.policy.differs_from(self.reference)):
+            return self.logprobs_of(self.policy, episodes)
+        return [episode.logprobs for episode in episodes]
 
     def learn(self, experience: Experience, step: int) -> Metrics:
         reports = []

@@ -1,7 +1,6 @@
 """From prompts to episodes, by whichever engine the plan allows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from onecard.pipeline.data.examples import Example
 from onecard.pipeline.model.backbone import Backbone
@@ -24,5 +23,4 @@ class Rollouts:
         prompts = [example.rows[0].ids for example in examples]
         with self._backbone.residency.with_embeddings():
             replies = self.engine.sample(policy, prompts, self.sampling.noise(self._seed, step, len(prompts)), head)
-        episodes = zip(episodes_of(examples, (reply.ids for reply in replies)), replies, strict=True)
-        return [replace(episode, logprobs=reply.logprobs, values=reply.values) for episode, reply in episodes]
+        return episodes_of(examples, replies)

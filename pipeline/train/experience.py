@@ -1,6 +1,5 @@
 """One rollout's numbers, from which the policy learns."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,8 +17,8 @@ class Experience:
     actions: Sequence[Tokens]
     numbers: Sequence[Tensor]
     """For each episode, [actions, columns]. PPO's are the log-probability, value, advantage and return."""
-    kl: float = math.nan
-    """Nats per episode between the policy and the reference, if that is known before learning."""
+    kl: float
+    """Nats per episode between the policy and the reference."""
 
     def of(self, episodes: Sequence[int], place: torch.device) -> tuple[Tensor, ...]:
         return torch.cat([self.numbers[episode] for episode in episodes]).to(place).unbind(1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from onecard.pipeline.protocol import Metrics
-from onecard.pipeline.spec import Grpo, Reinforcing
+from onecard.pipeline.spec import Reinforcing
 from onecard.pipeline.train.checkpoints import State
 from onecard.pipeline.train.collapse import Fingerprint, describe, worst_sign
 
@@ -42,9 +42,6 @@ class Guard:
     def __init__(self, stage: Reinforcing, weights: Sequence[Tensor]) -> None:
         self.watch, self._weights = Watch(), weights
         self._round_steps = math.ceil(max(ROUND_REPLIES / stage.batch_size, ROUND_PROMPTS / stage.prompts_per_step))
-        # GRPO measures the KL as it learns, so an update that stops early has seen only some of the replies.
-        partly = isinstance(stage, Grpo) and stage.early_stop_kl
-        self._measured = min(stage.batch_size, stage.minibatch_size or stage.batch_size) if partly else stage.batch_size
         self._sampler: tuple[Metrics, list[Tensor]] | None = None
 
     @property
@@ -61,7 +58,7 @@ class Guard:
             self._sampler = metrics, [weight.detach().to("cpu", copy=True) for weight in self._weights]
 
     def observe(self, step: int, replies: Sequence[Fingerprint], kl: float) -> None:
-        watch, log_ratio = self.watch, kl * self._measured if math.isfinite(kl) else 0.0
+        watch, log_ratio = self.watch, kl * len(replies) if math.isfinite(kl) else 0.0
         pooled = [*map(Fingerprint._make, watch.replies), *replies]
         watch.replies, watch.log_ratio = [(*reply,) for reply in pooled], watch.log_ratio + log_ratio
         if not watch.first and len(pooled) >= ROUND_REPLIES:

@@ -29,7 +29,7 @@ def test_grpo_raises_the_reward(job):
     bench.run()
     rewards = bench.series(0, "reward")
     assert rewards[-1] > rewards[0] + 0.3
-    assert bench.series(0, "kl")[0] == pytest.approx(0, abs=1e-6)
+    assert bench.series(0, "kl")[0] == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.parametrize("slots", [3, 8])
