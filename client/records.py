@@ -80,6 +80,7 @@ class Mechanics(TypedDict):
     tokens_per_pass: int
     recomputed_layers: int
     rollout_rows: int
+    keeps_prompts: bool
     backbone_leaves: bool
     moments_on_host: bool
     embeddings_on_host: bool

@@ -107,6 +107,8 @@ class Workbench:
         self.run(index)
         context, stage = self.context(index), self.job.stages[index]
         prepared = prepare(context.order, stage)
+        if plan:  # Kept prompts go with neither recomputation nor padding, so a test's own plan asks for them.
+            plan = {"keeps_prompts": False} | plan
         prepared = replace(prepared, plan=replace(prepared.plan, **plan))
         built = ALGORITHMS[stage.kind](context, stage, prepared)
         built.optimiser.schedule(1, 1)

@@ -73,14 +73,16 @@ class Footprint:
 
     def rollout(self) -> Usage:
         work, plan, size = self.work, self.plan, self.work.number_bytes
-        per_token = work.shape.layers * 2 * work.shape.kv_heads * work.shape.head_width * size
         prefill = self._activations(plan.prefill_tokens, plan.prefill_tokens)
         return self._beside_resident(
             # A graph cannot look tokens up on the host.
             weights=self._embedding_bytes * plan.embeddings_on_host,
             adapters=work.role_parameters * size,
             # Stock generation copies its cache as it grows, and may expand it to every head.
-            kv_cache=plan.rollout_rows * work.lengths.longest_row * per_token * (1 if plan.packed else 2),
+            kv_cache=plan.rollout_rows
+            * work.lengths.longest_row
+            * self._cache_bytes_a_token
+            * (1 if plan.packed else 2),
             activations=prefill.forward,
             logits=0 if self._graph_bytes else self._sampling_bytes,
         )
@@ -113,13 +115,8 @@ class Footprint:
     def learn(self) -> Usage:
         work, plan, layer = self.work, self.plan, self._pass
         inputs = 0 if plan.activations_on_host else plan.recomputed_layers * layer.stream
-        # Each kept layer also holds what is trained in the matmuls' type, and what that made of each token.
-        numbers = work.shape.adapted_width(work.adapter) + len(work.shape.projections) * layer.tokens
-        trained = work.adapter.rank * work.number_bytes * numbers
-        if work.full:
-            trained = self._cast_bytes(work.shape.layer_parameters) + 2 * layer.stream
         kept_layers = work.shape.layers - plan.recomputed_layers
-        held = inputs + kept_layers * (layer.kept + trained) + layer.stream + layer.positions
+        held = inputs + kept_layers * self._kept_by(layer) * (not plan.keeps_prompts) + layer.stream + layer.positions
         # The states that are read, their Jacobian, and fp32 copies for a head or for the way back.
         reading = self._read_bytes(2 * work.number_bytes + 8 if work.episodes else 2 * work.number_bytes + 2)
         # A full fine-tune makes each matrix's gradient anew before it is added up, and a tied one's twice.
@@ -129,10 +126,34 @@ class Footprint:
             activations=held + reading,
             logits=self._logit_bytes(3),
         )
-        in_layer = held + layer.backward + (0 if kept_layers else layer.kept + trained) + layer.mask * work.dropout
+        in_layer = held + layer.backward + (0 if kept_layers else self._kept_by(layer)) + layer.mask * work.dropout
         in_layer += self._read_bytes(work.number_bytes) * bool(work.episodes)
         gradients = self._gradient_bytes + fresh * self._largest_trained
         return _larger(at_output, self._beside_resident(optimiser=gradients, activations=in_layer))
+
+    def _kept_by(self, layer: Activations) -> int:
+        """Its activations, what is trained in the matmuls' type, and what that made of each token."""
+        work = self.work
+        if work.full:
+            return layer.kept + self._cast_bytes(work.shape.layer_parameters) + 2 * layer.stream
+        numbers = work.shape.adapted_width(work.adapter) + len(work.shape.projections) * layer.tokens
+        return layer.kept + work.adapter.rank * work.number_bytes * numbers
+
+    @cached_property
+    def kept_prompt_bytes(self) -> int:
+        """Held from the prefill until learning is done."""
+        if not self.plan.keeps_prompts:
+            return 0
+        work, tokens = self.work, self.work.episodes * self.work.lengths.longest_row
+        # Each prompt's keys and values, a copy that its reply is added to, and their gradients.
+        caches = 3 * tokens * self._cache_bytes_a_token
+        masks = work.shape.layers * tokens * work.new_tokens * work.number_bytes
+        return work.shape.layers * self._kept_by(self._activations(tokens, tokens)) + caches + masks
+
+    @property
+    def _cache_bytes_a_token(self) -> int:
+        shape = self.work.shape
+        return shape.layers * 2 * shape.kv_heads * shape.head_width * self.work.number_bytes
 
     def step(self) -> Usage:
         # torch's AdamW works in place. The others write out a tensor's update first.
@@ -180,6 +201,7 @@ class Footprint:
             weights=self._backbone_bytes + self._unpacked_bytes,
             adapters=self._gradient_bytes + work.frozen_parameters * work.number_bytes,
             optimiser=0 if self.plan.moments_on_host else self._moment_bytes,
+            activations=self.kept_prompt_bytes,
             logits=self._graph_bytes,
         )
 
@@ -261,7 +283,9 @@ class Footprint:
 
     @property
     def _read_positions(self) -> int:
-        return min(self.plan.cells_per_pass, self.work.lengths.most_read * self.work.batch_size)
+        whole_batch = self.work.lengths.most_read * self.work.batch_size
+        # Kept prompts are split into passes before their replies' lengths are known.
+        return whole_batch if self.plan.keeps_prompts else min(self.plan.cells_per_pass, whole_batch)
 
     def _read_bytes(self, each: int) -> int:
         return self._read_positions * self.work.shape.hidden * each

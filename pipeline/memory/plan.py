@@ -15,6 +15,8 @@ class Plan:
     rollout_rows: int = 0
     prefill_tokens: int = 0
     """Like `tokens_per_pass`, beside the KV cache."""
+    keeps_prompts: bool = False
+    """Passes take the prompts first and then the replies, and learning goes on from the rollout's prefill."""
 
     # What waits on the host, from the cheapest to the last resort.
     backbone_leaves: bool = False

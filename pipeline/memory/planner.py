@@ -20,6 +20,8 @@ FEWEST_LOGIT_ROWS = 16
 UNEVEN_BATCH = 1.5
 """Room for a batch of rows that are longer than the mean. A still longer one takes another pass."""
 MOST_CELLS_PER_TOKEN = 2
+SHORT_REPLY = 0.2
+"""Of a row. Replies that go on from kept prompts are padded, which would cost longer ones more than is saved."""
 HOST_PRICE = 0.02
 """The share of a step's time that a GiB of host memory has to save: the machine is someone's desktop too."""
 POLITE_HOST_BYTES = 10 * GIB
@@ -86,7 +88,8 @@ class Planner:
         return smaller if smaller != plan and self._peak(smaller) <= self._peak(plan) else None
 
     def _cost(self, plan: Plan) -> tuple[bool, float]:
-        host = self.footprint(plan).host_bytes
+        footprint = self.footprint(plan)
+        host = footprint.host_bytes + footprint.kept_prompt_bytes
         return host > POLITE_HOST_BYTES, self.seconds(plan) * (1 + HOST_PRICE * host / GIB)
 
     def _peak(self, plan: Plan) -> int:
@@ -141,6 +144,18 @@ class Planner:
                 chunks = (max(FEWEST_LOGIT_ROWS, most_logits >> halvings) for halvings in range(32))
                 sized = self._first_fit(replace(sized, logit_rows=rows) for rows in chunks)
                 yield self._least_recomputed(sized)
+                if self._may_keep_prompts and self.fits(
+                    kept := replace(sized, recomputed_layers=0, keeps_prompts=True)
+                ):
+                    yield kept
+
+    @property
+    def _may_keep_prompts(self) -> bool:
+        """Only on a CPU: a GPU would pay for twice the launches, and has better uses for the memory."""
+        work = self.work
+        short_replies = 0 < work.new_tokens <= SHORT_REPLY * work.lengths.mean_example
+        one_backward_pass = work.trained_roles == 1 and not work.steps_twice
+        return self.card.device == "cpu" and work.shape.packable and short_replies and one_backward_pass
 
     def _least_recomputed(self, plan: Plan) -> Plan:
         def fits(count: int) -> bool:

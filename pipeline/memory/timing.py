@@ -81,7 +81,8 @@ class Timing:
         graphed = plan.packed and not plan.streamed_layers
         step = busy + shape.layers * (self.speeds.replay if graphed else self.speeds.launch)
         waves = math.ceil(work.episodes / plan.rollout_rows)
-        return self._passes(work.episodes, plan.prefill_tokens, prompt_share) + waves * work.new_tokens * step
+        prefill = 0 if plan.keeps_prompts else self._passes(work.episodes, plan.prefill_tokens, prompt_share)
+        return prefill + waves * work.new_tokens * step
 
     def _visit(self) -> float:
         work = self.work

@@ -4,12 +4,13 @@ The stock layers still compute queries, keys and values. Each gets an `attend` t
 All tensors here are [batch, heads, tokens, width] on the way in, and [batch, tokens, heads, width] on the way out.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "onecard"
@@ -22,7 +23,7 @@ class Attend(Protocol):
 
 
 def _visible(query_positions: Tensor, length: int, window: int | None) -> Tensor:
-    distance = query_positions[:, None] - torch.arange(length, device=query_positions.device)
+    distance = query_positions[..., None] - torch.arange(length, device=query_positions.device)
     return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
@@ -53,23 +54,46 @@ class Packed:
 @dataclass(frozen=True)
 class LayerCache:
     keys: Tensor
-    """[slots, kv heads, positions, width]"""
+    """[rows, kv heads, positions, width]"""
     values: Tensor
+
+
+class Prefilled(Exception):
+    """Ends a prefill at the last layer's keys and values: nothing reads the rest of that layer."""
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """Packed prompts, whose keys and values are also stored in their slots."""
+    """Packed prompts, of which only the keys and values are wanted."""
 
     packed: Packed
-    cache: LayerCache
-    slots: Tensor
+    store: Callable[[LayerCache], None]
+    last: bool
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        longest = self.packed.grid.shape[1]
-        self.cache.keys[self.slots, :, :longest] = self.packed.lines(key)
-        self.cache.values[self.slots, :, :longest] = self.packed.lines(value)
+        self.store(LayerCache(self.packed.lines(key), self.packed.lines(value)))
+        if self.last:
+            raise Prefilled
         return self.packed(query, key, value, scale, window)
+
+
+@dataclass(frozen=True)
+class Continue:
+    """A line of tokens after each prefilled prompt. Unlike `Decode` it changes no cache, so gradients reach them."""
+
+    prompts: LayerCache
+    positions: Tensor
+    """[rows, tokens]"""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        def after(earlier: Tensor, new: Tensor) -> Tensor:
+            return pad(earlier, (0, 0, 0, new.shape[2])).scatter_(
+                2, self.positions[:, None, :, None].expand_as(new), new
+            )
+
+        keys, values = after(self.prompts.keys, key), after(self.prompts.values, value)
+        mask = _visible(self.positions, keys.shape[2], window)[:, None]
+        return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 @dataclass(frozen=True)

@@ -5,27 +5,37 @@ pass always runs with the role of its own forward pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from onecard.pipeline.data.packing import Group, pack, split
-from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.data.tokens import Ids, Tokens
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.memory.facts import Storage
 from onecard.pipeline.memory.moves import saving_on_host
 from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.model import anatomy
-from onecard.pipeline.model.attention import IMPLEMENTATION, Attend, Decode, Packed
+from onecard.pipeline.model.attention import (
+    IMPLEMENTATION,
+    Attend,
+    Continue,
+    Decode,
+    LayerCache,
+    Packed,
+    Prefill,
+    Prefilled,
+)
 from onecard.pipeline.model.fusing import fuse_modules
-from onecard.pipeline.model.projection import Dropout, Projection
+from onecard.pipeline.model.projection import Dropout, Projection, Use
 from onecard.pipeline.model.residency import Residency
 from onecard.pipeline.model.roles import Role
 from onecard.pipeline.model.stand_ins import StandIns
@@ -73,9 +83,38 @@ class Backbone:
 
     def states(self, role: Role, rows: Sequence[Tokens]) -> Tensor:
         """One pass. The last hidden states at the positions that the rows read, row after row: [read, hidden]."""
-        if self.plan.packed:
-            return self.packed_states(role, rows, lambda packed: [packed] * self.layer_count)
-        return self._padded_states(role, rows)
+        if not self.plan.packed:
+            return self._padded_states(role, rows)
+        if self.plan.keeps_prompts:
+            return self.states_after(role, rows, self.caches(role, [row.ids[: row.read[0] + 1] for row in rows]))
+        return self._packed_states(role, rows, lambda packed: [packed] * self.layer_count)
+
+    def prefill(self, role: Role, prompts: Sequence[Ids], store: Callable[[int, LayerCache], None]) -> None:
+        """One pass, which hands each layer's number and its keys and values to `store`."""
+
+        def attends(packed: Packed) -> list[Prefill]:
+            layers = range(self.layer_count)
+            return [Prefill(packed, partial(store, layer), last=layer == layers[-1]) for layer in layers]
+
+        with suppress(Prefilled):
+            self._packed_states(role, [Tokens.read_at_end(prompt) for prompt in prompts], attends)
+
+    def caches(self, role: Role, prompts: Sequence[Ids]) -> list[LayerCache]:
+        caches: list[LayerCache] = []
+        self.prefill(role, prompts, caches.insert)
+        return caches
+
+    def states_after(self, role: Role, rows: Sequence[Tokens], caches: Sequence[LayerCache]) -> Tensor:
+        """As `states`, given the caches of the rows up to the first position that each reads."""
+        put, starts = self.device.indices, np.array([row.read[0] for row in rows])
+        steps = np.arange(max(row.read[-1] - row.read[0] for row in rows) + 1)
+        # A shorter row repeats its last token, at places that none of its real ones sees.
+        positions = np.stack([np.minimum(row.read[0] + steps, row.read[-1]) for row in rows])
+        ids = np.stack([row.ids[line] for row, line in zip(rows, positions, strict=True)])
+        self.device.count("computed_tokens", ids.size)
+        places = put(starts[:, None] + steps)
+        hidden = self.run(role, put(ids), put(positions), [Continue(cache, places) for cache in caches])
+        return self._picked(hidden, [row.read - row.read[0] for row in rows])
 
     def logprobs(self, role: Role, rows: Sequence[Tokens], states: Tensor, temperature: float = 1.0) -> Tensor:
         """Of the token after each position that is read: [read]."""
@@ -98,15 +137,6 @@ class Backbone:
         by_token = self.measure(role, rows, partial(self.logprobs, role, temperature=temperature))
         return torch.stack([reply.sum() for reply in by_token])
 
-    def packed_states(
-        self, role: Role, rows: Sequence[Tokens], attends: Callable[[Packed], Sequence[Attend]]
-    ) -> Tensor:
-        layout, put = pack(rows), self.device.indices
-        self.device.count("computed_tokens", len(layout.ids))
-        packed = Packed(put(layout.grid), put(layout.cells))
-        hidden = self.run(role, put(layout.ids)[None], put(layout.positions)[None], attends(packed))
-        return hidden[0].index_select(0, put(layout.read))
-
     def run(self, role: Role, ids: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
         with self.playing(role, attends):
             hidden: Tensor = self.model.base_model(input_ids=ids, position_ids=positions, use_cache=False)[0]
@@ -122,6 +152,15 @@ class Backbone:
         finally:
             del self._passing
 
+    def _packed_states(
+        self, role: Role, rows: Sequence[Tokens], attends: Callable[[Packed], Sequence[Attend]]
+    ) -> Tensor:
+        layout, put = pack(rows), self.device.indices
+        self.device.count("computed_tokens", len(layout.ids))
+        packed = Packed(put(layout.grid), put(layout.cells))
+        hidden = self.run(role, put(layout.ids)[None], put(layout.positions)[None], attends(packed))
+        return hidden[0].index_select(0, put(layout.read))
+
     def _padded_states(self, role: Role, rows: Sequence[Tokens]) -> Tensor:
         inputs = [self.device.indices(row.inputs) for row in rows]
         ids = pad_sequence(inputs, batch_first=True)
@@ -129,8 +168,11 @@ class Backbone:
         self.device.count("computed_tokens", ids.numel())
         with self.playing(role):
             hidden: Tensor = self.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False)[0]
-        read = np.concatenate([line * ids.shape[1] + row.read for line, row in enumerate(rows)])
-        return hidden.flatten(0, 1).index_select(0, self.device.indices(read))
+        return self._picked(hidden, [row.read for row in rows])
+
+    def _picked(self, lines: Tensor, columns: Sequence[NDArray[np.int64]]) -> Tensor:
+        cells = np.concatenate([line * lines.shape[1] + own for line, own in enumerate(columns)])
+        return lines.flatten(0, 1).index_select(0, self.device.indices(cells))
 
     def _adopt(self, layer_name: str, layer: nn.Module, stand_ins: StandIns) -> None:
         projections = {}
@@ -147,13 +189,14 @@ class Backbone:
             kwargs["attend"] = attends[layer.number]
         dropping = role.dropout > 0 and torch.is_grad_enabled()
         seed = int(torch.randint(2**62, (), generator=self.noise)) if dropping else 0
+        decoding = isinstance(kwargs.get("attend"), Decode)
+        streamed_to = self.device if self.residency.streamed(layer.number) else None
 
         def run_as_role(*args: Any) -> Any:
             for place, (name, projection) in enumerate(layer.projections.items()):
-                projection.update, projection.scale = role.updates.get(name), role.scale
-                projection.dropout = Dropout(role.dropout, seed + place) if dropping and projection.update else None
-                projection.decoding = isinstance(kwargs.get("attend"), Decode)
-                projection.streamed_to = self.device if self.residency.streamed(layer.number) else None
+                update = role.updates.get(name)
+                dropout = Dropout(role.dropout, seed + place) if dropping and update else None
+                projection.use = Use(update, role.scale, dropout, decoding, streamed_to)
             with layer.stand_ins(role.weights, self.device.dtype):
                 return layer.forward(*args, **kwargs)
 

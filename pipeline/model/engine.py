@@ -16,6 +16,7 @@ from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.model.attention import Decode
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.graphs import CudaRecorder, Recorder, Step, run_eagerly
+from onecard.pipeline.model.kept_prompts import KeptPrompts
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Reply, Sampling
 from onecard.pipeline.model.slots import Slots
@@ -25,8 +26,15 @@ GPU_STEPS_BETWEEN_LOOKS = 8
 
 
 class Sampler(Protocol):
-    def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor, head: Head | None = None) -> list[Reply]:
-        """A reply to each prompt. `head` reads its values."""
+    def sample(
+        self,
+        policy: Role,
+        prompts: Sequence[Ids],
+        noise: Tensor,
+        head: Head | None = None,
+        kept: KeptPrompts | None = None,
+    ) -> list[Reply]:
+        """A reply to each prompt. `head` reads its values, and `kept` may spare it the prefill."""
 
 
 class Engine:
@@ -41,7 +49,14 @@ class Engine:
         self._decode = _use_kernels(backbone) if on_gpu and backbone.device.dtype == torch.bfloat16 else Decode
 
     @torch.no_grad()
-    def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor, head: Head | None = None) -> list[Reply]:
+    def sample(
+        self,
+        policy: Role,
+        prompts: Sequence[Ids],
+        noise: Tensor,
+        head: Head | None = None,
+        kept: KeptPrompts | None = None,
+    ) -> list[Reply]:
         # Uploads are counted as they are made, which a replay would not do.
         record = run_eagerly if self._backbone.residency.streams else self._record
         # The cache is this rollout's alone: the next phase needs its bytes. A graph holds raw addresses, so it
@@ -55,7 +70,12 @@ class Engine:
         while waiting or occupants:
             free = [slot for slot in range(slots.count) if slot not in occupants][: len(waiting)]
             if episodes := [waiting.popleft() for _ in free]:
-                slots.fill(free, [prompts[episode] for episode in episodes], noise[episodes])
+                entering = [prompts[episode] for episode in episodes]
+                if kept:
+                    kept.copy_out(episodes, free, slots.store)
+                else:
+                    slots.prefill(free, entering)
+                slots.begin(free, entering, noise[episodes])
                 occupants.update(zip(free, episodes, strict=True))
             if self._narrows:
                 occupants = slots.narrow(occupants)

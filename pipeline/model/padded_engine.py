@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from onecard.pipeline.data.tokens import Ids
 from onecard.pipeline.model.backbone import Backbone
+from onecard.pipeline.model.kept_prompts import KeptPrompts
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Reply, Sampling
 
@@ -27,7 +28,14 @@ class PaddedEngine:
         )
 
     @torch.no_grad()
-    def sample(self, policy: Role, prompts: Sequence[Ids], noise: Tensor, head: Head | None = None) -> list[Reply]:
+    def sample(
+        self,
+        policy: Role,
+        prompts: Sequence[Ids],
+        noise: Tensor,
+        head: Head | None = None,
+        kept: KeptPrompts | None = None,
+    ) -> list[Reply]:
         plan = self._backbone.plan
         rows = max(1, min(plan.rollout_rows, plan.prefill_tokens // max(map(len, prompts))))
         waves = (slice(start, start + rows) for start in range(0, len(prompts), rows))

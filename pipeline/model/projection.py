@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.model.anatomy import Linear, features
+from onecard.pipeline.model.products import through
 from onecard.pipeline.model.quantizing import is_quantized, matrix_of
 from onecard.pipeline.model.roles import LowRank
 
@@ -28,13 +29,19 @@ class Dropout(NamedTuple):
         return x.new_empty(x.shape).bernoulli_(1 - self.rate, generator=generator).div_(1 - self.rate)
 
 
-class Projection(nn.Module):
+class Use(NamedTuple):
+    """How the call at hand uses a projection."""
+
     update: LowRank | None
     scale: float
     dropout: Dropout | None
     decoding: bool
     streamed_to: Device | None
     """Set if the frozen matrix waits on the host."""
+
+
+class Projection(nn.Module):
+    use: Use
     decode_kernel: Callable[[Tensor, Any, LowRank, float], Tensor] | None = None
 
     def __init__(self, frozen: Linear) -> None:
@@ -46,14 +53,16 @@ class Projection(nn.Module):
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         """[outputs, inputs]"""
-        stored = self.streamed_to.upload([self.frozen.weight.data])[0] if self.streamed_to else None
+        device = self.use.streamed_to
+        stored = device.upload([self.frozen.weight.data])[0] if device else None
         return matrix_of(self.frozen, dtype, stored)
 
     def _project(self, x: Tensor) -> Tensor:
-        if not self.streamed_to and (self.decoding or not (self.update or is_quantized(self.frozen))):
+        use = self.use
+        if not use.streamed_to and (use.decoding or not (use.update or is_quantized(self.frozen))):
             return self._plain(x)
         inputs, outputs = features(self.frozen)
-        update = self.update or LowRank(x.new_empty(0, inputs), x.new_empty(outputs, 0))
+        update = use.update or LowRank(x.new_empty(0, inputs), x.new_empty(outputs, 0))
         out: Tensor = _Update.apply(x, *update, self)  # type: ignore[no-untyped-call]
         # Added outside autograd, and last. Recomputation stops at the last tensor that a layer saves, so it skips the
         # frozen matmul of the layer's last projection.
@@ -64,12 +73,18 @@ class Projection(nn.Module):
         return out
 
     def _plain(self, x: Tensor) -> Tensor:
-        if self.update is None:
-            return self.frozen(x)  # type: ignore[no-any-return]
-        if self.decode_kernel:
-            return self.decode_kernel(x, self.frozen, self.update, self.scale)
-        down, up = (weight.to(x.dtype) for weight in self.update)
-        return torch.addmm(self.frozen(x), x @ down.T, up.T, alpha=self.scale)
+        update, scale = self.use.update, self.use.scale
+        if update and self.decode_kernel:
+            return self.decode_kernel(x, self.frozen, update, scale)
+        out: Tensor
+        if x.is_cpu and not is_quantized(self.frozen):
+            out = through(matrix_of(self.frozen, x.dtype, self.frozen.weight), x)
+            out = out if self.frozen.bias is None else out.add_(self.frozen.bias)
+        else:
+            out = self.frozen(x)
+        if update is None:
+            return out
+        return torch.addmm(out, x @ update.down.to(x.dtype).T, update.up.to(x.dtype).T, alpha=scale)
 
 
 class _Update(torch.autograd.Function):
@@ -77,7 +92,7 @@ class _Update(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, projection: Projection) -> Tensor:
-        ctx.projection, ctx.scale, ctx.dropout = projection, projection.scale, projection.dropout
+        ctx.projection, ctx.scale, ctx.dropout = projection, projection.use.scale, projection.use.dropout
         down, up = down.to(x.dtype), up.to(x.dtype)
         narrow = ((ctx.dropout.mask(x).mul_(x) if ctx.dropout else x) @ down.T).mul_(ctx.scale)
         ctx.save_for_backward(x, down, up, narrow)

@@ -11,7 +11,7 @@ from torch import Tensor
 from onecard.pipeline.data.packing import split
 from onecard.pipeline.data.tokens import Ids, Tokens
 from onecard.pipeline.model.anatomy import kv_heads
-from onecard.pipeline.model.attention import Decode, LayerCache, Packed, Prefill
+from onecard.pipeline.model.attention import Decode, LayerCache
 from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Reply, Sampling
@@ -45,8 +45,7 @@ class Slots:
         self._noise = zeros(count, sampling.max_new_tokens + 1, dtype=torch.float32)
         self._numbers = zeros(count, sampling.max_new_tokens + 1, 2, dtype=torch.float32)
 
-    def fill(self, slots: list[int], prompts: list[Ids], noise: Tensor) -> None:
-        put = self._backbone.device.indices
+    def prefill(self, slots: list[int], prompts: list[Ids]) -> None:
         # Equal prompts arrive in a run, which is prefilled once. The last fill may have begun the first run.
         runs = [list(run) for _, run in groupby(zip(slots, prompts, strict=True), lambda pair: pair[1].tobytes())]
         if np.array_equal(self._filled_last[1], prompts[0]):
@@ -54,9 +53,17 @@ class Slots:
         self._filled_last = slots[-1], prompts[-1]
         rows, limit = [Tokens.read_at_end(run[0][1]) for run in runs], self._backbone.plan.prefill_tokens
         for indices in split([[row] for row in rows], limit, limit):
-            attends = partial(self._prefills, put([runs[index][0][0] for index in indices]))
-            self._backbone.packed_states(self._policy, [rows[index] for index in indices], attends)
+            store = partial(self.store, self._backbone.device.indices([runs[index][0][0] for index in indices]))
+            self._backbone.prefill(self._policy, [rows[index].ids for index in indices], store)
         self._copy_caches({slot: run[0][0] for run in runs for slot, _ in run[1:]})
+
+    def store(self, slots: Tensor, layer: int, prompts: LayerCache) -> None:
+        cache, longest = self._caches[layer], prompts.keys.shape[2]
+        cache.keys[slots, :, :longest], cache.values[slots, :, :longest] = prompts.keys, prompts.values
+
+    def begin(self, slots: list[int], prompts: list[Ids], noise: Tensor) -> None:
+        """Once the prompts' keys and values are in the cache."""
+        put = self._backbone.device.indices
         # The first step reads each prompt's last token again, so that all sampling happens in one place.
         chosen = put(slots)
         self._token[chosen, 0] = put([prompt[-1] for prompt in prompts])
@@ -73,9 +80,6 @@ class Slots:
                 # Each gathers a copy, beside a cache that fills the card, so one is freed before the next.
                 cache.keys[into] = cache.keys[source]
                 cache.values[into] = cache.values[source]
-
-    def _prefills(self, slots: Tensor, packed: Packed) -> list[Prefill]:
-        return [Prefill(packed, cache, slots) for cache in self._caches]
 
     def narrow(self, occupants: dict[int, int]) -> dict[int, int]:
         """From now on, computes only what the next step needs. Returns the occupants by their new slots.

@@ -42,4 +42,4 @@ class Episode:
 
 def episodes_of(examples: Sequence[Example], replies: Iterable[Reply]) -> list[Episode]:
     asked = [(example.source, example.rows[0].ids) for example in examples if isinstance(example.source, Prompt)]
-    return [Episode(*prompt, *reply) for prompt, reply in zip(asked, replies, strict=True)]
+    return [Episode(source, prompt, *reply) for (source, prompt), reply in zip(asked, replies, strict=True)]

@@ -48,12 +48,12 @@ class GrpoStage(ReinforcingStage):
         return Experience([episode.actions for episode in episodes], numbers, kl)
 
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
-        stage, backbone = self.stage, self.backbone
+        stage = self.stage
         tokens = sum(len(experience.actions[episode].read) for episode in minibatch)
         totals = torch.zeros(3, device=self.device.place)
-        for indices, rows in backbone.passes([[experience.actions[episode]] for episode in minibatch]):
-            old, reference, advantages = experience.of([minibatch[i] for i in indices], self.device.place)
-            logprobs = self.logprobs(self.policy, rows, backbone.states(self.policy, rows))
+        for episodes, states in self.policy_passes(experience, minibatch):
+            old, reference, advantages = experience.of(episodes, self.device.place)
+            logprobs = self.logprobs(self.policy, [experience.actions[episode] for episode in episodes], states)
             old = old if self.steps_twice else logprobs.detach()
             penalty = losses.step_kl(reference - logprobs) * (logprobs - old).exp()
             terms = losses.policy_loss(logprobs - old, advantages, stage.clip) + stage.beta * penalty

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.pipeline.data.examples import Example
 from onecard.pipeline.model.roles import Head
 from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics
@@ -32,6 +31,7 @@ class PpoStage(ReinforcingStage):
             self.critic = (teacher.role if teacher else self.policy).trainable(self.device.place)
             value_head = teacher.head if teacher else value_head
         self.value_head = value_head.trainable(self.device.place)
+        self.trunk_head = self.value_head if stage.critic == "head" else None
 
         trained = dict.fromkeys([*self.policy.tensors(), *self.critic.tensors(), *self.value_head.tensors()])
         self.optimiser = Optimiser(list(trained), stage, self.device, eps=1e-5)
@@ -57,9 +57,6 @@ class PpoStage(ReinforcingStage):
             self.controls["beta"] = beta_next
         return Progress(learnt | described | {"kl": experience.kl, "beta": beta}, self.samples(episodes, scores))
 
-    def roll_out(self, examples: Sequence[Example], step: int) -> list[Episode]:
-        return self.rollouts(self.policy, examples, step, self.value_head if self.critic is self.policy else None)
-
     def values(self, states: Tensor) -> Tensor:
         """A critic that starts as the reward model speaks in its units, and is scaled as its scores are."""
         return self.value_head(states) / (self.controls.get("spread", 1.0) if self.taught else 1.0)
@@ -79,19 +76,19 @@ class PpoStage(ReinforcingStage):
         )
 
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
-        stage, backbone = self.stage, self.backbone
+        stage = self.stage
         tokens = sum(len(experience.actions[episode].read) for episode in minibatch)
         totals = torch.zeros(4, device=self.device.place)
-        for indices, rows in backbone.passes([[experience.actions[episode]] for episode in minibatch]):
-            old, old_values, advantages, returns = experience.of([minibatch[i] for i in indices], self.device.place)
-            states = backbone.states(self.policy, rows)
+        for episodes, states in self.policy_passes(experience, minibatch):
+            rows = [experience.actions[episode] for episode in episodes]
+            old, old_values, advantages, returns = experience.of(episodes, self.device.place)
             logprobs = self.logprobs(self.policy, rows, states)
             log_ratios = logprobs - (old if self.steps_twice else logprobs.detach())
             policy_loss = losses.policy_loss(log_ratios, advantages, stage.clip).sum() / tokens
             if self.critic is not self.policy:
                 # Backward now, so that only one role's activations exist at a time.
                 policy_loss = self.optimiser.accumulate(policy_loss)
-                states = backbone.states(self.critic, rows)
+                states = self.backbone.states(self.critic, rows)
             value_loss = losses.value_loss(self.values(states), old_values, returns, stage.value_clip).sum() / tokens
             self.optimiser.accumulate(policy_loss + stage.value_weight * value_loss)
             clipped = (log_ratios.expm1().abs() > stage.clip).sum() / tokens

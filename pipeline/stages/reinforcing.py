@@ -14,8 +14,9 @@ from onecard.pipeline.data.examples import Example
 from onecard.pipeline.data.splits import full_batch
 from onecard.pipeline.data.tokens import Tokens
 from onecard.pipeline.memory.footprint import PROBE_ROWS
+from onecard.pipeline.model.kept_prompts import KeptPrompts
 from onecard.pipeline.model.reloading import Probe
-from onecard.pipeline.model.roles import Role
+from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Sampling
 from onecard.pipeline.preparation import Prepared
 from onecard.pipeline.protocol import Metrics, Sample
@@ -37,6 +38,9 @@ RECENT_EPISODES, MOST_RANKED_STEPS = 256, 10
 
 
 class ReinforcingStage(TrainingStage):
+    trunk_head: Head | None = None
+    """A critic that reads the policy's own states, and so gets its values from the rollout."""
+
     def __init__(self, context: Context, stage: Reinforcing, prepared: Prepared) -> None:
         judges = prepared.planner.work.judges
         for judge in judges if stage.guards else ():
@@ -59,6 +63,7 @@ class ReinforcingStage(TrainingStage):
             # Prompts that training has used serve nearly as well, since each reply to them is new.
             self.measure, self.ranked_every = "recent_reward", self._recent_steps
         self._step = 1
+        self._kept: KeptPrompts | None = None
         self._replies: list[Fingerprint] = []
 
     @property
@@ -74,7 +79,11 @@ class ReinforcingStage(TrainingStage):
         return full_batch(self.prepared.train, self.stage.prompts_per_step, self.stage.seed, step)
 
     def roll_out(self, examples: Sequence[Example], step: int) -> list[Episode]:
-        return self.rollouts(self.policy, examples, step)
+        """Episodes to learn from."""
+        self._kept = None
+        if self.backbone.plan.keeps_prompts:
+            self._kept = KeptPrompts(self.backbone, self.policy, [example.rows[0].ids for example in examples])
+        return self.rollouts(self.policy, examples, step, self.trunk_head, self._kept)
 
     def score(self, episodes: Sequence[Episode], step: int) -> tuple[Tensor, Metrics]:
         stage, work, self._step = self.stage, self.prepared.planner.work, step
@@ -115,6 +124,15 @@ class ReinforcingStage(TrainingStage):
             self.optimiser.step()
         return {name: float(np.mean([report[name] for report in reports])) for name in reports[0]}
 
+    def policy_passes(self, experience: Experience, minibatch: list[int]) -> Iterator[tuple[list[int], Tensor]]:
+        """Each pass's episodes, and the policy's states at their actions."""
+        kept, self._kept = self._kept, None
+        if kept:
+            yield from kept.finish(experience.actions)
+            return
+        for indices, rows in self.backbone.passes([[experience.actions[episode]] for episode in minibatch]):
+            yield [minibatch[index] for index in indices], self.backbone.states(self.policy, rows)
+
     def minibatches(self, step: int) -> Iterator[list[int]]:
         shuffle, size = np.random.default_rng([self.stage.seed, step, self.stage.batch_size]), self.minibatch_size
         for _ in range(self.stage.ppo_epochs):
@@ -137,8 +155,8 @@ class ReinforcingStage(TrainingStage):
     def evaluate(self) -> Metrics:
         if not self.prepared.held_out:
             return {}
-        return self.score(self.roll_out(self.prepared.held_out, EVALUATION_STEP), self._step)[1]
+        return self.score(self.rollouts(self.policy, self.prepared.held_out, EVALUATION_STEP), self._step)[1]
 
     def export(self, folder: Path) -> Probe:
-        episodes = self.roll_out(self.prepared.train[:PROBE_ROWS], EVALUATION_STEP)
+        episodes = self.rollouts(self.policy, self.prepared.train[:PROBE_ROWS], EVALUATION_STEP)
         return self.export_policy(folder, (each.actions.ids for each in episodes))

@@ -12,7 +12,7 @@ from onecard.pipeline.model.engine import Engine
 from onecard.pipeline.model.padded_engine import PaddedEngine
 from onecard.pipeline.model.sampling import Sampling
 from tests.tiny import EOS, FAMILIES, save_tiny_composite
-from tests.workbench import MERGE, disturb, dpo, grpo, ppo, reward, sft
+from tests.workbench import MERGE, disturb, dpo, gradient, grpo, ppo, relative_gap, reward, sft
 
 CAUSAL = sorted(FAMILIES.keys() - {"bert"})
 
@@ -60,6 +60,21 @@ def test_the_engine_samples_what_stock_generation_does(job, model, family):
         sampled = engine(stage.backbone, sampling).sample(disturb(stage.policy), prompts, sampling.noise(0, 1, 6))
         replies.append([reply.ids.tolist() for reply in sampled])
     assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("family", sorted(LAYOUTS))
+def test_kept_prompts_give_the_plain_update(job, model, family):
+    # Prompts of one token and of many, some equal, in several passes and waves; and replies of uneven lengths.
+    data = [{"prompt": text} for text in ("?", "On tea?", "On tea? Or on my old red bicycle?", "On the rain?")]
+    bench = job(grpo(data=data, batch_size=16, reward={"function": "json"}), base=model(family), template="none")
+    gradients = []
+    for keeps in (False, True):
+        stage = bench.stage(keeps_prompts=keeps, tokens_per_pass=40, rollout_rows=5)
+        disturb(stage.policy)
+        stage.rollouts.sampling.stop_tokens.extend(range(5, 264, 6))
+        stage.score = lambda episodes, step: (torch.tensor([float(each.reply.sum()) for each in episodes]), {})
+        gradients.append(gradient(stage, lambda stage=stage: stage.update(1)))
+    assert relative_gap(*gradients) < 1e-4
 
 
 def test_rope_that_depends_on_the_longest_row_takes_the_padded_path(job, model):

@@ -71,6 +71,14 @@ def test_a_packed_phase_stays_within_its_prediction_and_near_it(job, model, fami
     assert ratios["learn"] > 0.8
 
 
+@pytest.mark.parametrize("family", sorted(LAYOUTS))
+def test_kept_prompts_stay_within_their_prediction(job, model, family):
+    stage = job(*stages("ppo"), base=model(family, num_hidden_layers=4), template="none", lora={"rank": 4}).stage()
+    assert stage.backbone.plan.keeps_prompts
+    ratios = measured_over_predicted(stage)
+    assert 0.55 < max(ratios.values()) <= 1
+
+
 @pytest.mark.parametrize("family", ["falcon", "gemma2", "mpt"])
 @pytest.mark.parametrize(("kind", "recomputed"), [("sft", 0), ("reward", 4), ("ppo", 4)])
 def test_a_padded_phase_stays_within_its_prediction(job, model, family, kind, recomputed):

@@ -162,6 +162,23 @@ def test_the_rollouts_own_numbers_give_the_gradient_that_a_second_pass_gives(job
     assert relative_gap(*gradients) < 1e-4
 
 
+@pytest.mark.parametrize("finetune", ["lora", "full"])
+def test_long_prompts_go_through_the_policy_once(job, finetune):
+    data = [{"prompt": f"{number} " + "tea " * 30} for number in range(8)]
+    bench, gradients, passes = (
+        job(reward(), ppo(data=data, max_new_tokens=2, finetune=finetune), template="none"),
+        [],
+        [],
+    )
+    for stage in (bench.stage(), bench.stage(keeps_prompts=False)):
+        disturb(stage.policy)
+        disturb(stage.value_head)
+        gradients.append(gradient(stage, lambda stage=stage: stage.update(1)))
+        passes.append(stage.device.take_counts()["computed_tokens"] / (8 * 125))
+    assert relative_gap(*gradients) < 1e-4
+    assert passes[1] - passes[0] == pytest.approx(1, abs=0.1)
+
+
 def test_a_policy_that_no_score_has_told_anything_stays_as_it_is(job):
     stage = job(ppo(reward={"function": "json"}, missing_eos_penalty=0), precision="bf16").stage()
     stage.score = lambda episodes, step: (torch.ones(len(episodes)), {})
