@@ -69,7 +69,7 @@ def time_check(server: Server, folder: Path, megabytes: int, job_id: str) -> str
     """`onecard init` uploads the file and waits for its check, while this process polls a job."""
     file, job = folder / f"{megabytes}.jsonl", folder / f"{megabytes}.yaml"
     rows = write_dataset(file, megabytes * MB)
-    polls, peak, started = [], 0, time.perf_counter()
+    polls, checking, started = [], [], time.perf_counter()
     command = [*ONECARD, "init", file, "--output", job]
     with subprocess.Popen(
         command, env=server.environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -78,14 +78,16 @@ def time_check(server: Server, folder: Path, megabytes: int, job_id: str) -> str
             asked = time.perf_counter()
             server.client.job(job_id)
             polls.append(1000 * (time.perf_counter() - asked))
-            peak = max(peak, server_bytes(server))
+            size = server_bytes(server)
+            if any(Home(server.home).incoming.iterdir()):
+                checking.append(size)
             time.sleep(POLL_SECONDS)
     seconds = time.perf_counter() - started
     assert f"{rows:,} rows" in job.read_text()
     cuts = statistics.quantiles(polls, n=100, method="inclusive")
     return (
         f"{megabytes} MB, {rows:,} rows: {seconds:.1f} s ({megabytes / seconds:.1f} MB/s); "
-        f"server peak {peak / MB:.0f} MB; "
+        f"server peak {max(checking) / MB:.0f} MB; "
         f"{len(polls)} polls: median {cuts[49]:.0f} ms, p99 {cuts[98]:.0f} ms, slowest {max(polls):.0f} ms"
     )
 
@@ -100,13 +102,12 @@ def main() -> None:
         jobs = [paused_job(store).id for _ in range(JOBS)]
         print(time_command(server, "--help"))
         print(time_command(server, "jobs"))
-        print(f"The idle server: {server_bytes(server) / MB:.0f} MB")
-        for megabytes in sizes:
-            print(time_check(server, Path(folder), megabytes, jobs[0]), flush=True)
         save_tiny_model(Path(folder, "tiny"))
         write_dataset(small := Path(folder, "small.jsonl"), 10_000)
         server.client.plan(sft_job(server.client.upload(small)["id"]))
-        print(f"Idle after a plan, which leaves a process with torch loaded: {server_bytes(server) / MB:.0f} MB")
+        print(f"The idle server, with torch loaded for its checks: {server_bytes(server) / MB:.0f} MB")
+        for megabytes in sizes:
+            print(time_check(server, Path(folder), megabytes, jobs[0]), flush=True)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ from tests.tiny import save_tiny_model
 from tests.workbench import conversations
 
 QUEUED = 4
+SETTLING_SECONDS = 10
+"""A server imports torch for its checks as it starts."""
 SEEDS = count()
 
 
@@ -91,14 +93,16 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=50)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--submissions", type=int, default=3)
-    parser.add_argument("--hold-stage", action="store_true", help="if another program is training on a core already")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         save_tiny_model(folder / "models" / "tiny")
-        with Server(folder, f"--models={folder / 'models'}") as server:
+        server = Server(folder, f"--models={folder / 'models'}")
+        del server.environment["OMP_NUM_THREADS"]  # The job trains on every core.
+        with server:
             client = server.client
             data = client.upload(write_rows(folder / "rows.jsonl", conversations()))["id"]
+            time.sleep(SETTLING_SECONDS)
             print(
                 "The first submission after a start: {:.2f} s from sending, {:.2f} s from the answer".format(
                     *time_submission(server, data)
@@ -115,13 +119,9 @@ def main() -> None:
                 )
             jobs = [client.submit(sft(data, 100_000))["id"] for _ in range(1 + QUEUED)]
             wait_for(lambda: client.job(jobs[0])["stages"][0]["step"])
-            stage = server.process_of("onecard.pipeline.run_stage")
-            if arguments.hold_stage:
-                stage.suspend()
             for words, every in (("each once a second", 1), ("with no pause", 0)):
                 figures = time_polls(server, jobs, arguments.clients, every, arguments.seconds if every else 10)
                 print(f"{arguments.clients} clients, {words}: {figures}")
-            stage.resume()
             assert client.job(jobs[0])["status"] == "running"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import uvicorn
 
 from onecard.server.app import create_app
+from onecard.server.checks import get_ready_for_jobs
 from onecard.server.context import Service
 from onecard.server.courier import deliver_forever
 from onecard.store.home import Home
@@ -32,6 +33,7 @@ def main() -> None:
     # Uploads are spooled to the temporary folder, and the system's is often in memory.
     tempfile.tempdir = str(home.incoming)
 
+    get_ready_for_jobs()
     store = Store(home)
     app = create_app(Service(store, arguments.models))
     threading.Thread(target=deliver_forever, args=[store], daemon=True).start()

@@ -3,7 +3,8 @@
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, TypeVar
@@ -33,8 +34,7 @@ class CheckCrashed(JobError):
 def run_check(check: Check, expected: type[Report], *, seconds: float = TIME_LIMIT_SECONDS) -> Report:
     """Raises JobError with the pipeline's reason, if it refuses."""
     subject = "model" if check.check == "models" else check.check
-    environment = offline_environment() | {"CUDA_VISIBLE_DEVICES": ""}
-    forks = _forks(subject != "dataset", frozenset(environment.items()))
+    forks = _forks(with_models=subject != "dataset")
     # In an empty folder, no file can be taken for a name in a model's config.
     with TemporaryDirectory() as empty, TemporaryFile() as request, TemporaryFile() as said, TemporaryFile() as errors:
         request.write(check.model_dump_json().encode())
@@ -55,9 +55,29 @@ def run_check(check: Check, expected: type[Report], *, seconds: float = TIME_LIM
     return answer
 
 
+def get_ready_for_jobs() -> None:
+    """Importing torch takes seconds, which the next submission would otherwise wait for."""
+    _forks(with_models=True).wake()
+
+
+@contextmanager
+def without_torch() -> Iterator[None]:
+    """For work that has more use for those 400 MB. A job's check meanwhile only takes longer."""
+    _forks(with_models=True).rest()
+    try:
+        yield
+    finally:
+        get_ready_for_jobs()
+
+
+def _forks(*, with_models: bool) -> Forks:
+    """An upload's check needs no torch."""
+    return _forks_in(frozenset((offline_environment() | {"CUDA_VISIBLE_DEVICES": ""}).items()), with_models)
+
+
 @cache
-def _forks(with_models: bool, environment: frozenset[tuple[str, str]]) -> Forks:
-    """An upload's check needs no torch. Libraries read the environment as they load, so it is part of the key."""
+def _forks_in(environment: frozenset[tuple[str, str]], with_models: bool) -> Forks:
+    """Libraries read the environment as they load, so it is part of the key."""
     return Forks(["onecard.pipeline.preflight", *MODEL_MODULES * with_models], dict(environment))
 
 

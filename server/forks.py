@@ -41,7 +41,7 @@ class Fork:
 
 
 class Forks:
-    """The parent starts at the first run, and again if it has died. It ends with this process."""
+    """A run starts the parent if there is none. It ends with this process."""
 
     def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
         self._command, self._environment = [sys.executable, "-P", "-m", __name__, *modules], environment
@@ -54,13 +54,27 @@ class Forks:
         ours, theirs = multiprocessing.Pipe()
         with ours:
             with theirs, self._lock:
-                if self._parent is None or self._parent.poll() is not None:
-                    self._start()
+                self._have_parent()
                 descriptors = [file.fileno() for file in (theirs, stdin, stdout, stderr)]
                 socket.send_fds(self._requests, [os.fsencode(folder)], descriptors)
             yield Fork(ours)
 
-    def _start(self) -> None:
+    def wake(self) -> None:
+        """Has the imports done before a run needs them."""
+        with self._lock:
+            self._have_parent()
+
+    def rest(self) -> None:
+        """Frees the parent's memory, once it has forked the runs that it was asked for."""
+        with self._lock:
+            if self._parent:
+                self._requests.close()
+                threading.Thread(target=self._parent.wait, daemon=True).start()
+            self._parent = None
+
+    def _have_parent(self) -> None:
+        if self._parent and self._parent.poll() is None:
+            return
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._parent = subprocess.Popen(

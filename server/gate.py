@@ -5,6 +5,7 @@ This is middleware because FastAPI reads a whole body before it runs a route's d
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,6 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from onecard.pipeline.memory.footprint import MIB
+from onecard.server.checks import without_torch
 from onecard.server.dashboard import is_dashboard
 from onecard.server.problems import problem_of
 from onecard.server.sign_in import refusal_of, sender_of
@@ -22,6 +24,7 @@ from onecard.store.tables import UserRow
 
 BODY_LIMIT = 1 * MIB
 UPLOAD_LIMIT = 1024 * MIB
+LARGE_UPLOAD = 100 * MIB
 OPEN_REQUESTS = 500
 OPEN_BYTES = 4 * UPLOAD_LIMIT
 """These two are for each person. An upload is on the disk long before it counts toward a quota."""
@@ -34,6 +37,7 @@ class _Body:
 
     receive: Receive
     limit: int
+    stated_size: int
     sign_in: Callable[[], Awaitable[object]]
     open_bodies: set["_Body"]
     """Of the same person."""
@@ -68,7 +72,8 @@ class Gate:
             return await problem_of(error)(scope, receive, send)
         body.open_bodies.add(body)
         try:
-            return await self.app(scope, body, send)
+            with without_torch() if body.stated_size > LARGE_UPLOAD else nullcontext():
+                return await self.app(scope, body, send)
         finally:
             body.open_bodies.remove(body)
 
@@ -81,7 +86,7 @@ class Gate:
             await run_in_threadpool(self.store.quotas.require_room, user.name, more_bytes=size)
         if len(self._open[user.name]) >= OPEN_REQUESTS:
             raise HTTPException(429, f"You have {OPEN_REQUESTS} requests open. Close some, or wait for their answers.")
-        return _Body(request.receive, limit, partial(self._sign_in, request), self._open[user.name])
+        return _Body(request.receive, limit, size, partial(self._sign_in, request), self._open[user.name])
 
     async def _sign_in(self, request: Request) -> UserRow:
         if user := await run_in_threadpool(sender_of, request, self.store.users):

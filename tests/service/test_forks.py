@@ -20,10 +20,13 @@ def main():
 
 
 @pytest.fixture
-def start(tmp_path):
+def forks(tmp_path):
     (tmp_path / "program.py").write_text(MODULE)
-    forks = Forks(["program"], os.environ | {"PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}"})
+    return Forks(["program"], os.environ | {"PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}"})
 
+
+@pytest.fixture
+def start(forks, tmp_path):
     @contextmanager
     def start(program):
         with TemporaryFile() as stdin, (tmp_path / "said").open("wb") as said:
@@ -67,3 +70,15 @@ def test_a_parent_that_has_died_is_replaced(run):
     parent.kill()
     wait_for(lambda: is_gone(parent))
     assert int(run("print(parent)")[1]) != parent.pid
+
+
+def test_a_parent_that_rests_first_forks_what_it_was_asked_for(forks, start, run, tmp_path):
+    with start("print(parent)") as fork:
+        forks.rest()
+        assert wait_for(lambda: fork.wait(1) == 0)
+    rested = int((tmp_path / "said").read_text())
+    assert wait_for(lambda: not psutil.pid_exists(rested))
+    others = set(psutil.Process().children())
+    forks.wake()
+    (woken,) = set(psutil.Process().children()) - others
+    assert run("print(parent)") == (0, str(woken.pid))
