@@ -279,7 +279,7 @@ class Reinforcing(OnPolicy, Training):
     """Passes over each rollout."""
     minibatch_size: int | None = Field(None, ge=1, le=8192)
     """Episodes per optimiser step; by default the whole batch."""
-    beta: float = Field(0.07, ge=0, le=100)
+    beta: float = Field(0.09, ge=0, le=100)
     """Weight of the KL penalty."""
     early_stop_kl: float | None = Field(None, gt=0)
     """Skip the rest of an update once the policy is this far, per token, from the one that sampled."""
@@ -319,7 +319,7 @@ class Ppo(Reinforcing):
 
 class Grpo(Reinforcing):
     kind: Literal["grpo"] = "grpo"
-    beta: float = Field(0.14, ge=0, le=100)
+    beta: float = Field(0.18, ge=0, le=100)
     """Weight of the KL penalty. It is twice PPO's, as GRPO's scores are scaled to twice the spread."""
     group_size: int = Field(8, ge=2, le=8192)
     """Replies to each prompt, which are compared with each other. It divides `batch_size`."""

@@ -36,7 +36,7 @@ def as_sampled(stage, episode):
 def test_the_defaults():
     stage = Ppo(data="prompts.jsonl")
     assert (stage.gamma, stage.gae_lambda, stage.clip, stage.value_clip) == (1, 0.95, 0.2, 0.2)
-    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.07, 6, 10_000)
+    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.09, 6, 10_000)
     assert (stage.adaptive_kl, stage.early_stop_kl, stage.max_grad_norm) == (False, None, 1)
 
 
