@@ -81,6 +81,7 @@ class Mechanics(TypedDict):
     recomputed_layers: int
     rollout_rows: int
     keeps_prompts: bool
+    folds_adapters: bool
     backbone_leaves: bool
     moments_on_host: bool
     embeddings_on_host: bool

@@ -7,6 +7,12 @@ from onecard.pipeline.record import Record
 from onecard.pipeline.spec import ApplyDelta, Job
 
 
+def file_version(file: Path) -> tuple[int, int]:
+    """Its size and its time, which tell that it has changed without reading it."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 class DataFile(Record):
     path: Path
     name: str

@@ -12,13 +12,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from onecard.pipeline.checks import DataReport
 from onecard.pipeline.hub.messages import Listing, PinModel, Snapshot
-from onecard.pipeline.inputs import DataFile, Inputs
+from onecard.pipeline.inputs import DataFile, Inputs, file_version
 from onecard.pipeline.lineage import Lineage
 from onecard.pipeline.memory.facts import AdapterShape, Shape
 from onecard.pipeline.spec import DataKind, Evaluate, Job, Reading
 from onecard.store.drafts import write_whole
 from onecard.store.home import Home
-from onecard.store.versions import model_versions, version
+from onecard.store.versions import model_versions
 
 T = TypeVar("T")
 _adapter = cache(TypeAdapter[Any])
@@ -100,4 +100,4 @@ def _model_key(folder: str) -> object:
 
 
 def _data_key(file: DataFile) -> object:
-    return [str(file.path), version(file.path), file.name, file.columns]
+    return [str(file.path), file_version(file.path), file.name, file.columns]

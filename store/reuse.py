@@ -15,6 +15,7 @@ from pathlib import Path
 from sqlalchemy import insert, literal, select
 from sqlalchemy.orm import Session
 
+from onecard.pipeline.inputs import file_version
 from onecard.pipeline.lineage import Lineage
 from onecard.pipeline.protocol import StageFolder, publish
 from onecard.pipeline.rules.sources import InFolder, Installed, find_sources
@@ -24,7 +25,7 @@ from onecard.store.home import Home
 from onecard.store.jobs import finish, get_job
 from onecard.store.states import State
 from onecard.store.tables import EventRow, JobRow, StageRow, UserRow
-from onecard.store.versions import Versions, version
+from onecard.store.versions import Versions
 
 _RELEASE = metadata.version("onecard")
 _NOT_LINKED = shutil.ignore_patterns("events.jsonl", "order.json", "stage.lock", "checkpoints", "lent")
@@ -129,4 +130,4 @@ def _rule_versions(job: JobRow, index: int) -> Versions | None:
     folders = {source.folder for source in sources if isinstance(source, InFolder)}
     walks = (step for folder in folders for step in os.walk(folder, followlinks=True))
     files = (Path(folder, name) for folder, _, names in walks for name in names)
-    return {str(file): version(file) for file in files if file.suffix != ".pyc" and file.is_file()}
+    return {str(file): file_version(file) for file in files if file.suffix != ".pyc" and file.is_file()}

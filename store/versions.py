@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from onecard.pipeline.errors import JobError
-from onecard.pipeline.inputs import Inputs
+from onecard.pipeline.inputs import Inputs, file_version
 
 CHANGES_NAMED = 3
 
@@ -11,15 +11,10 @@ Versions = dict[str, tuple[int, int]]
 """By path."""
 
 
-def version(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
-
-
 def model_versions(location: str, pattern: str = "*") -> Versions:
     """Hidden files and model cards are left out, as nothing loads them."""
     return {
-        str(file): version(file)
+        str(file): file_version(file)
         for file in sorted(Path(location).glob(pattern))
         if file.is_file() and not file.name.startswith(".") and file.suffix != ".md"
     }

@@ -20,6 +20,7 @@ from onecard.pipeline.checks import SkippedRow
 from onecard.pipeline.data.examples import Example, Examples
 from onecard.pipeline.data.rows import Row
 from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.inputs import file_version
 from onecard.pipeline.protocol import publish
 
 FEWEST_TOKENS = 200_000
@@ -29,7 +30,7 @@ Rows = Sequence[Row | SkippedRow]
 
 def cache_name(files: Iterable[Path], settings: object) -> str:
     """From all that the tokens depend on."""
-    states = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    states = [(str(file), *file_version(file)) for file in files]
     code = [version(name) for name in ("onecard", "transformers", "tokenizers")]
     return hashlib.sha256(json.dumps([states, settings, code]).encode()).hexdigest()[:32] + ".npz"
 

@@ -77,7 +77,7 @@ class Footprint:
         return self._beside_resident(
             # A graph cannot look tokens up on the host.
             weights=self._embedding_bytes * plan.embeddings_on_host,
-            adapters=work.role_parameters * size,
+            adapters=work.role_parameters * size + work.matrix_bytes * plan.folds_adapters,
             # Stock generation copies its cache as it grows, and may expand it to every head.
             kv_cache=plan.rollout_rows
             * work.lengths.longest_row
@@ -216,7 +216,8 @@ class Footprint:
     def _unpacked_bytes(self) -> int:
         work = self.work
         arriving = work.shape.largest_matrix * self._weight_size * bool(self.plan.streamed_layers)
-        return _unpacked(work.shape, work.number_bytes, work.storage) + int(arriving)
+        folded = work.shape.largest_matrix * work.number_bytes * self.plan.folds_adapters
+        return _unpacked(work.shape, work.number_bytes, work.storage) + int(arriving) + folded
 
     @property
     def _weight_size(self) -> float:

@@ -17,6 +17,8 @@ class Plan:
     """Like `tokens_per_pass`, beside the KV cache."""
     keeps_prompts: bool = False
     """Passes take the prompts first and then the replies, and learning goes on from the rollout's prefill."""
+    folds_adapters: bool = False
+    """An adapter is added to copies of the frozen matrices, where that is quicker than adding it to their outputs."""
 
     # What waits on the host, from the cheapest to the last resort.
     backbone_leaves: bool = False

@@ -22,6 +22,8 @@ UNEVEN_BATCH = 1.5
 MOST_CELLS_PER_TOKEN = 2
 SHORT_REPLY = 0.2
 """Of a row. Replies that go on from kept prompts are padded, which would cost longer ones more than is saved."""
+MOST_FOLDED_BYTES = 512 * MIB
+"""A larger model's adapters are too small a share of its work."""
 HOST_PRICE = 0.02
 """The share of a step's time that a GiB of host memory has to save: the machine is someone's desktop too."""
 POLITE_HOST_BYTES = 10 * GIB
@@ -65,7 +67,7 @@ class Planner:
     def fastest(self) -> Plan | None:
         for residencies in (self._residencies(), self._streamings()):
             if plans := [plan for least in residencies if self.fits(least) for plan in self._enlarged(least)]:
-                return min(plans, key=self._cost)
+                return self._folding(min(plans, key=self._cost))
         return None
 
     def can_fit(self, *, streaming: bool) -> bool:
@@ -156,6 +158,13 @@ class Planner:
         short_replies = 0 < work.new_tokens <= SHORT_REPLY * work.lengths.mean_example
         one_backward_pass = work.trained_roles == 1 and not work.steps_twice
         return self.card.device == "cpu" and work.shape.packable and short_replies and one_backward_pass
+
+    def _folding(self, plan: Plan) -> Plan:
+        """With what memory is left. It is a CPU that pays for an adapter's thin matmuls."""
+        work, folding = self.work, replace(plan, folds_adapters=True)
+        exact = work.number_bytes == 4 and not work.storage.quantized and not work.full
+        helps = self.card.device == "cpu" and work.matrix_bytes <= MOST_FOLDED_BYTES
+        return folding if exact and helps and self.fits(folding) else plan
 
     def _least_recomputed(self, plan: Plan) -> Plan:
         def fits(count: int) -> bool:

@@ -119,6 +119,11 @@ class Workload:
     def trained_roles(self) -> int:
         return 2 if isinstance(self.stage, Ppo) and self.stage.critic == "adapter" else int(bool(self.optimizer))
 
+    @property
+    def matrix_bytes(self) -> int:
+        """Of all the layers, unquantised."""
+        return self.shape.layers * self.shape.layer_parameters * self.number_bytes
+
     @cached_property
     def guests(self) -> list[Judge]:
         return [judge for judge in self.judges if judge.guest]

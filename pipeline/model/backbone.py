@@ -6,6 +6,7 @@ pass always runs with the role of its own forward pass.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from onecard.pipeline.data.packing import Group, pack, split
 from onecard.pipeline.data.tokens import Ids, Tokens
@@ -75,6 +77,16 @@ class Backbone:
     def follow(self, plan: Plan) -> None:
         self.plan = plan
         self.residency.follow(plan)
+
+    @torch.no_grad()
+    def folded(self, role: Role) -> Role:
+        """The same role with a matrix of its own for each update, so that a projection is one matmul."""
+        weights = dict(role.weights)
+        for name, update in role.updates.items():
+            projection = self.projections[name]
+            matrix = projection.folded(update, role.scale)
+            weights[f"{name}.weight"] = matrix.T if isinstance(projection.frozen, Conv1D) else matrix
+        return replace(role, updates={}, weights=weights)
 
     def passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], list[Tokens]]]:
         """The groups split to the plan's size: each pass's indices, and its rows."""
@@ -190,13 +202,14 @@ class Backbone:
         dropping = role.dropout > 0 and torch.is_grad_enabled()
         seed = int(torch.randint(2**62, (), generator=self.noise)) if dropping else 0
         decoding = isinstance(kwargs.get("attend"), Decode)
+        may_fold = self.plan.folds_adapters and not dropping
         streamed_to = self.device if self.residency.streamed(layer.number) else None
 
         def run_as_role(*args: Any) -> Any:
             for place, (name, projection) in enumerate(layer.projections.items()):
                 update = role.updates.get(name)
                 dropout = Dropout(role.dropout, seed + place) if dropping and update else None
-                projection.use = Use(update, role.scale, dropout, decoding, streamed_to)
+                projection.use = Use(update, role.scale, dropout, decoding, may_fold, streamed_to)
             with layer.stand_ins(role.weights, self.device.dtype):
                 return layer.forward(*args, **kwargs)
 

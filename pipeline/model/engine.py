@@ -48,7 +48,7 @@ class Engine:
         # fp16 is the path of cards that Triton does not support.
         self._decode = _use_kernels(backbone) if on_gpu and backbone.device.dtype == torch.bfloat16 else Decode
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def sample(
         self,
         policy: Role,

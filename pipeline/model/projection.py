@@ -36,6 +36,7 @@ class Use(NamedTuple):
     scale: float
     dropout: Dropout | None
     decoding: bool
+    may_fold: bool
     streamed_to: Device | None
     """Set if the frozen matrix waits on the host."""
 
@@ -57,17 +58,26 @@ class Projection(nn.Module):
         stored = device.upload([self.frozen.weight.data])[0] if device else None
         return matrix_of(self.frozen, dtype, stored)
 
+    def folded(self, update: LowRank, scale: float) -> Tensor:
+        """The sum as one matrix. Only for fp32: fewer bits would round a small update away."""
+        return torch.addmm(matrix_of(self.frozen, torch.float32), update.up, update.down, alpha=scale)
+
     def _project(self, x: Tensor) -> Tensor:
         use = self.use
         if not use.streamed_to and (use.decoding or not (use.update or is_quantized(self.frozen))):
             return self._plain(x)
         inputs, outputs = features(self.frozen)
         update = use.update or LowRank(x.new_empty(0, inputs), x.new_empty(outputs, 0))
-        out: Tensor = _Update.apply(x, *update, self)  # type: ignore[no-untyped-call]
+        # With more rows than the matrix has columns, it is cheaper to add the update to the matrix than to the rows.
+        folds = use.may_fold and len(x) > inputs
+        out: Tensor = _Update.apply(x, *update, self, folds)  # type: ignore[no-untyped-call]
         # Added outside autograd, and last. Recomputation stops at the last tensor that a layer saves, so it skips the
         # frozen matmul of the layer's last projection.
         with torch.no_grad():
-            out.addmm_(x, self.matrix(x.dtype).T)
+            if folds:
+                torch.mm(x, self.folded(update, use.scale).T, out=out)
+            else:
+                out.addmm_(x, self.matrix(x.dtype).T)
             if self.frozen.bias is not None:
                 out += self.frozen.bias
         return out
@@ -88,22 +98,25 @@ class Projection(nn.Module):
 
 
 class _Update(torch.autograd.Function):
-    """Computes only the low-rank part, but has the gradient of the whole sum."""
+    """Computes only the low-rank part, or nothing if that is folded in, but has the gradient of the whole sum."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, projection: Projection) -> Tensor:
+    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, projection: Projection, folds: bool) -> Tensor:
+        ctx.folds = folds
         ctx.projection, ctx.scale, ctx.dropout = projection, projection.use.scale, projection.use.dropout
         down, up = down.to(x.dtype), up.to(x.dtype)
         narrow = ((ctx.dropout.mask(x).mul_(x) if ctx.dropout else x) @ down.T).mul_(ctx.scale)
         ctx.save_for_backward(x, down, up, narrow)
-        return narrow @ up.T
+        return x.new_empty(len(x), len(up)) if folds else narrow @ up.T
 
     @staticmethod
-    def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None]:
+    def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None, None]:
         x, down, up, narrow = ctx.saved_tensors
         by_narrow, by_x = (by_out @ up).mul_(ctx.scale), None
         mask = ctx.dropout.mask(x) if ctx.dropout else None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] and ctx.folds:
+            by_x = by_out @ ctx.projection.folded(LowRank(down, up), ctx.scale)
+        elif ctx.needs_input_grad[0]:
             by_x = by_narrow @ down if mask is None else (by_narrow @ down).mul_(mask)
             by_x.addmm_(by_out, ctx.projection.matrix(x.dtype))
-        return by_x, by_narrow.T @ (x if mask is None else mask.mul_(x)), by_out.T @ narrow, None
+        return by_x, by_narrow.T @ (x if mask is None else mask.mul_(x)), by_out.T @ narrow, None, None

@@ -16,6 +16,9 @@ from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Reply, Sampling
 
+FEWEST_STEPS_TO_FOLD = 6
+"""Folding an adapter writes every matrix once, which fewer decode steps would not repay."""
+
 
 class Slots:
     """The replies in progress. An empty or finished slot still computes, but stays where it is."""
@@ -26,7 +29,8 @@ class Slots:
         device = backbone.device
         self.count = count = min(episodes, backbone.plan.rollout_rows)
         self._backbone, self._sampling, self._head = backbone, sampling, head
-        self._policy = policy.frozen(device.place, device.dtype)
+        folds = backbone.plan.folds_adapters and sampling.max_new_tokens >= FEWEST_STEPS_TO_FOLD
+        self._policy = backbone.folded(policy) if folds else policy.frozen(device.place, device.dtype)
         zeros = partial(torch.zeros, device=device.place, dtype=torch.int64)
 
         heads, width = kv_heads(backbone.model.config)

@@ -5,6 +5,7 @@ import json
 from importlib.metadata import version
 from pathlib import Path
 
+from onecard.pipeline.inputs import file_version
 from onecard.pipeline.protocol import Metrics, Order, StageFolder
 from onecard.pipeline.record import Record
 
@@ -51,8 +52,8 @@ def _describe_data(order: Order, names: list[str], folder: StageFolder) -> dict[
     hashes = _Hashes.model_validate_json(last.read_bytes()) if last.exists() else _Hashes()
     described: dict[str, object] = {}
     for name in names:
-        file, status = order.inputs.datasets[name], order.inputs.datasets[name].path.stat()
-        if (key := f"{file.path} {status.st_size} {status.st_mtime_ns}") not in hashes.by_version:
+        file = order.inputs.datasets[name]
+        if (key := f"{file.path} {file_version(file.path)}") not in hashes.by_version:
             with file.path.open("rb") as content:
                 hashes.by_version[key] = hashlib.file_digest(content, "sha256").hexdigest()
         described[name] = {"file": file.name, "sha256": hashes.by_version[key], "columns": file.columns}

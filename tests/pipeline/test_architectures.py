@@ -77,6 +77,18 @@ def test_kept_prompts_give_the_plain_update(job, model, family):
     assert relative_gap(*gradients) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "falcon"])
+def test_a_folded_adapter_gives_the_plain_replies_and_gradient(job, model, family):
+    bench, replies, gradients = job(reward(), ppo(batch_size=16), base=model(family), template="chatml"), [], []
+    for stage in (bench.stage(keeps_prompts=False), bench.stage(folds_adapters=False)):
+        disturb(stage.policy)
+        replies.append([episode.reply.tolist() for episode in stage.roll_out(stage.prompts(1), 1)])
+        gradients.append(gradient(stage, lambda stage=stage: stage.update(1)))
+    assert bench.stage().backbone.plan.folds_adapters
+    assert replies[0] == replies[1]
+    assert relative_gap(*gradients) < 1e-4
+
+
 def test_rope_that_depends_on_the_longest_row_takes_the_padded_path(job, model):
     base = model("llama", rope_scaling=None)
     assert job(sft(), base=base).stage().backbone.plan.packed
