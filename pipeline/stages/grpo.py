@@ -38,7 +38,7 @@ class GrpoStage(ReinforcingStage):
         with self.device.phase("learn"):
             learnt = self.learn(experience, step)
         tied = (scores.view(-1, size).std(1) == 0).double().mean().item()
-        return Progress(learnt | described | {"kl": experience.kl, "tied_groups": tied}, self.samples(episodes, scores))
+        return Progress(learnt | described | {"tied_groups": tied}, self.samples(episodes, scores))
 
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor) -> Experience:
         old, reference = self.old_logprobs(episodes, scores), self.logprobs_of(self.reference, episodes)
@@ -54,10 +54,10 @@ class GrpoStage(ReinforcingStage):
         for episodes, states in self.policy_passes(experience, minibatch):
             old, reference, advantages = experience.of(episodes, self.device.place)
             logprobs = self.logprobs(self.policy, [experience.actions[episode] for episode in episodes], states)
-            old = old if self.steps_twice else logprobs.detach()
-            penalty = losses.step_kl(reference - logprobs) * (logprobs - old).exp()
-            terms = losses.policy_loss(logprobs - old, advantages, stage.clip) + stage.beta * penalty
+            log_ratios = self.log_ratios(logprobs, old)
+            penalty = losses.step_kl(reference - logprobs) * log_ratios.exp()
+            terms = losses.policy_loss(log_ratios, advantages, stage.clip) + stage.beta * penalty
             loss = self.optimiser.accumulate(terms.sum() / tokens)
-            moved, clipped = losses.step_kl(logprobs - old).sum(), ((logprobs - old).expm1().abs() > stage.clip).sum()
+            moved, clipped = losses.step_kl(log_ratios).sum(), (log_ratios.expm1().abs() > stage.clip).sum()
             totals += torch.stack([loss, moved / tokens, clipped / tokens]).detach()
         return dict(zip(("loss", "step_kl", "clipped"), totals.tolist(), strict=True))

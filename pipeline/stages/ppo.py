@@ -55,7 +55,7 @@ class PpoStage(ReinforcingStage):
         if stage.adaptive_kl and np.isfinite(experience.kl):
             beta_next = losses.adapted_beta(beta, experience.kl, stage.kl_target, len(episodes), stage.kl_horizon)
             self.controls["beta"] = beta_next
-        return Progress(learnt | described | {"kl": experience.kl, "beta": beta}, self.samples(episodes, scores))
+        return Progress(learnt | described | {"beta": beta}, self.samples(episodes, scores))
 
     def values(self, states: Tensor) -> Tensor:
         """A critic that starts as the reward model speaks in its units, and is scaled as its scores are."""
@@ -82,8 +82,7 @@ class PpoStage(ReinforcingStage):
         for episodes, states in self.policy_passes(experience, minibatch):
             rows = [experience.actions[episode] for episode in episodes]
             old, old_values, advantages, returns = experience.of(episodes, self.device.place)
-            logprobs = self.logprobs(self.policy, rows, states)
-            log_ratios = logprobs - (old if self.steps_twice else logprobs.detach())
+            log_ratios = self.log_ratios(self.logprobs(self.policy, rows, states), old)
             policy_loss = losses.policy_loss(log_ratios, advantages, stage.clip).sum() / tokens
             if self.critic is not self.policy:
                 # Backward now, so that only one role's activations exist at a time.

@@ -63,6 +63,7 @@ class ReinforcingStage(TrainingStage):
             # Prompts that training has used serve nearly as well, since each reply to them is new.
             self.measure, self.ranked_every = "recent_reward", self._recent_steps
         self._step = 1
+        self._sampling_gaps: list[Tensor] = []
         self._kept: KeptPrompts | None = None
         self._replies: list[Fingerprint] = []
 
@@ -114,7 +115,7 @@ class ReinforcingStage(TrainingStage):
         return [episode.logprobs for episode in episodes]
 
     def learn(self, experience: Experience, step: int) -> Metrics:
-        reports = []
+        reports, self._sampling_gaps = [], []
         for minibatch in self.minibatches(step):
             reports.append(self.accumulate(experience, minibatch))
             limit = self.stage.early_stop_kl
@@ -122,7 +123,16 @@ class ReinforcingStage(TrainingStage):
                 self.optimiser.discard_gradients()
                 break
             self.optimiser.step()
-        return {name: float(np.mean([report[name] for report in reports])) for name in reports[0]}
+        # The KL of the policy that learns. A faulty sampler drives it negative, which its own numbers would hide.
+        kl = experience.kl + float(sum(self._sampling_gaps)) / len(experience.actions)
+        return {name: float(np.mean([report[name] for report in reports])) for name in reports[0]} | {"kl": kl}
+
+    def log_ratios(self, logprobs: Tensor, old: Tensor) -> Tensor:
+        """New over old. With one step to a rollout they are one policy's, so the ratio is exactly 1."""
+        if self.steps_twice:
+            return logprobs - old
+        self._sampling_gaps.append((logprobs.detach() - old).sum())
+        return logprobs - logprobs.detach()
 
     def policy_passes(self, experience: Experience, minibatch: list[int]) -> Iterator[tuple[list[int], Tensor]]:
         """Each pass's episodes, and the policy's states at their actions."""

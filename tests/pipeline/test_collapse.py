@@ -1,6 +1,7 @@
 """The guard against a collapse: on made-up rollouts, where it must and must not fire, and then on real runs."""
 
 import random
+from functools import partial
 import shutil
 from dataclasses import replace
 from itertools import count
@@ -193,9 +194,10 @@ def test_without_guards_it_goes_on_and_a_collapse_at_the_very_end_is_a_warning(j
     assert len(hopeless.events(0, "step")) == 6
 
 
-def test_replies_that_are_not_the_policys_own_drive_the_kl_negative_and_stop_grpo(job, silence_pays, monkeypatch):
+@pytest.mark.parametrize("method", [ppo, partial(grpo, group_size=2)], ids=["ppo", "grpo"])
+def test_replies_that_are_not_the_policys_own_drive_the_kl_negative_and_stop_it(job, silence_pays, monkeypatch, method):
     monkeypatch.setattr(ReinforcingStage, "roll_out", lambda stage, *given: stage.rollouts(stage.reference, *given))
-    bench = job(grpo(**silence_pays, group_size=2, steps=30, max_new_tokens=3, learning_rate=2e-2))
+    bench = job(method(**silence_pays, steps=30, max_new_tokens=3, learning_rate=2e-2))
     torch.manual_seed(0)
     monkeypatch.setattr(Rewards, "each", lambda _, episodes, __: torch.randn(1, len(episodes)))
     with pytest.raises(JobError, match=r"its KL is -.*not those of the policy"):

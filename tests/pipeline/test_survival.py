@@ -49,7 +49,7 @@ def untroubled():
     ("stages", "owner", "name", "call", "what"),
     [
         pytest.param(PPO, Residency, "follow", 1, "Loading", id="load"),
-        pytest.param(PPO, Slots, "fill", 2, "Step 2", id="prefill"),
+        pytest.param(PPO, Slots, "begin", 2, "Step 2", id="prefill"),
         pytest.param(PPO, Slots, "step", 3, "Step 1", id="decode"),
         pytest.param(PPO, Backbone, "measure", 1, "Step 1", id="score"),
         pytest.param(PPO, Vocabulary, "logprobs", 2, "Step 1", id="estimate"),
