@@ -1,6 +1,7 @@
 """A stage as a process: `python -m onecard.pipeline.run_stage FOLDER [--lifeline]`."""
 
 import argparse
+import ctypes
 import faulthandler
 import os
 import signal
@@ -23,6 +24,14 @@ ENVIRONMENT = {
     # A CPU's logits are fresh memory in every pass, and small pages cost a fifth of a step in faults.
     "THP_MEM_ALLOC_ENABLE": "1",
 }
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """For a CPU, as torch does for a GPU. glibc would give each pass's pages back, and the next would fault them in."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_TRIM_THRESHOLD, -1)
+    mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # The most that it allows.
 
 
 def _die_with_launcher() -> None:
@@ -33,6 +42,8 @@ def _die_with_launcher() -> None:
 def _run(folder: StageFolder, stop: Stop) -> int:
     try:
         order = folder.read_order()
+        if order.card.device == "cpu":
+            keep_freed_memory()
         # Imported here: torch reads the environment as it loads, and takes seconds in which a signal may come.
         with lasting_imports():
             from onecard.pipeline.stages.context import Context

@@ -23,6 +23,7 @@ from transformers import (
 
 from onecard.pipeline.memory.device import DTYPES
 from onecard.pipeline.protocol import Result, StageFolder, Stepped
+from onecard.pipeline.run_stage import keep_freed_memory
 
 
 def _any_rule(completions: list[str], **_: object) -> list[float]:
@@ -39,6 +40,8 @@ class Peer:
         if self.on_gpu:
             total = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, self.order.card.budget_bytes / total))
+        else:
+            keep_freed_memory()
 
     def sft(self):
         return trl.SFTTrainer(self.policy(), trl.SFTConfig(**self.settings()), **self.inputs("CAUSAL_LM"))

@@ -70,7 +70,11 @@ class Projection(nn.Module):
         update = use.update or LowRank(x.new_empty(0, inputs), x.new_empty(outputs, 0))
         # With more rows than the matrix has columns, it is cheaper to add the update to the matrix than to the rows.
         folds = use.may_fold and len(x) > inputs
-        out: Tensor = _Update.apply(x, *update, self, folds)  # type: ignore[no-untyped-call]
+        out: Tensor
+        if folds and not torch.is_grad_enabled():
+            out = x.new_empty(len(x), outputs)
+        else:
+            out = _Update.apply(x, *update, self, folds)  # type: ignore[no-untyped-call]
         # Added outside autograd, and last. Recomputation stops at the last tensor that a layer saves, so it skips the
         # frozen matmul of the layer's last projection.
         with torch.no_grad():
