@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "onecard"
@@ -22,9 +22,21 @@ class Attend(Protocol):
     ) -> Tensor: ...
 
 
-def _visible(query_positions: Tensor, length: int, window: int | None) -> Tensor:
-    distance = query_positions[..., None] - torch.arange(length, device=query_positions.device)
+def _visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    """[..., queries], [..., keys] -> [..., queries, keys]"""
+    distance = query_positions[..., None] - key_positions[..., None, :]
     return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def _positions(lines: Tensor) -> Tensor:
+    return torch.arange(lines.shape[2], device=lines.device)
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: Tensor
+    """[rows, kv heads, positions, width]"""
+    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -42,20 +54,16 @@ class Packed:
         # With grouped heads, SDPA on a card without flash attention takes its memory-hungry math kernel.
         if (groups := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-        longest, mask = self.grid.shape[1], None
-        if window and window < longest:
-            mask = _visible(torch.arange(longest, device=query.device), longest, window)
+        return self.over(query, LayerCache(self.lines(key), self.lines(value)), scale, window)
+
+    def over(self, query: Tensor, seen: LayerCache, scale: float | None, window: int | None) -> Tensor:
+        mask = None
+        if window and window < self.grid.shape[1]:
+            mask = _visible(_positions(seen.keys), _positions(seen.keys), window)
         out = scaled_dot_product_attention(
-            self.lines(query), self.lines(key), self.lines(value), mask, is_causal=mask is None, scale=scale
+            self.lines(query), seen.keys, seen.values, mask, is_causal=mask is None, scale=scale
         )
         return out.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)[None]
-
-
-@dataclass(frozen=True)
-class LayerCache:
-    keys: Tensor
-    """[rows, kv heads, positions, width]"""
-    values: Tensor
 
 
 class Prefilled(Exception):
@@ -71,9 +79,12 @@ class Prefill:
     last: bool
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        self.store(LayerCache(self.packed.lines(key), self.packed.lines(value)))
+        self.store(seen := LayerCache(self.packed.lines(key), self.packed.lines(value)))
         if self.last:
             raise Prefilled
+        if query.shape[1] == key.shape[1]:
+            return self.packed.over(query, seen, scale, window)
+        del seen  # Grouped heads are gathered again, expanded.
         return self.packed(query, key, value, scale, window)
 
 
@@ -86,13 +97,11 @@ class Continue:
     """[rows, tokens]"""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        def after(earlier: Tensor, new: Tensor) -> Tensor:
-            return pad(earlier, (0, 0, 0, new.shape[2])).scatter_(
-                2, self.positions[:, None, :, None].expand_as(new), new
-            )
-
-        keys, values = after(self.prompts.keys, key), after(self.prompts.values, value)
-        mask = _visible(self.positions, keys.shape[2], window)[:, None]
+        keys, values = torch.cat([self.prompts.keys, key], 2), torch.cat([self.prompts.values, value], 2)
+        # What a cache holds from a line's first position on is not the prompt's, and is put out of its sight.
+        earlier = _positions(self.prompts.keys)
+        earlier = earlier.where(earlier < self.positions[:, :1], keys.shape[2])
+        mask = _visible(self.positions, torch.cat([earlier, self.positions], 1), window)[:, None]
         return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
@@ -105,13 +114,13 @@ class Decode:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         keys, values = self.cache.keys, self.cache.values
-        slots, kv_heads, length, width = keys.shape
+        slots, kv_heads, _, width = keys.shape
         every_slot = torch.arange(slots, device=keys.device)
         keys[every_slot, :, self.positions] = key[:, :, 0]
         values[every_slot, :, self.positions] = value[:, :, 0]
         # The heads that share a key pose as several queries of one head, so the cache is never expanded.
         grouped = query.reshape(slots, kv_heads, -1, width)
-        mask = _visible(self.positions, length, window)[:, None, None]
+        mask = _visible(self.positions, _positions(keys), window)[:, None, None]
         return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(slots, 1, -1, width)
 
 
