@@ -1,9 +1,9 @@
 """The guard against a collapse: on made-up rollouts, where it must and must not fire, and then on real runs."""
 
 import random
-from functools import partial
 import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import numpy as np
