@@ -35,11 +35,13 @@ FAKE = torch.device("meta")
 
 
 class FakeCard(LiveBytes):
-    """What is read back from it is 1 as a number, and 0 in a tensor."""
+    """What is read back from it is 1 as a number, and 0 in a tensor. No two of its tensors are equal."""
 
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
         if kernel is aten._local_scalar_dense.default and args[0].is_meta:
             return 1
+        if kernel is aten.equal.default and args[0].is_meta:
+            return False
         if kernel is aten._to_copy.default and args[0].is_meta and (kwargs.get("device") or FAKE) != FAKE:
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
         return super().__torch_dispatch__(kernel, types, args, kwargs)
@@ -94,8 +96,8 @@ class _FusedNorm(torch.autograd.Function):
 
 
 def _longest_replies(sample):
-    def sample_to_the_limit(engine, policy, prompts, noise, head):
-        sample(engine, policy, prompts, noise, head)
+    def sample_to_the_limit(engine, policy, prompts, noise, *rest):
+        sample(engine, policy, prompts, noise, *rest)
         with _disable_current_modes():
             numbers = torch.zeros(2, noise.shape[1])
         return [Reply(ids, *numbers) for ids in np.random.default_rng(0).integers(4, 200, noise.shape, np.int32)]

@@ -47,7 +47,7 @@ def _show_stage(stage: StageForecast, screen: Screen) -> None:
 def _mechanics(plan: Mechanics) -> Iterator[str]:
     yield f"{plan['tokens_per_pass']:,} tokens a pass, {'packed' if plan['packed'] else 'padded'}"
     if plan["rollout_rows"]:
-        yield f"rollouts {plan['rollout_rows']:,} at a time"
+        yield f"rollouts up to {plan['rollout_rows']:,} at a time"
     if plan["keeps_prompts"]:
         yield "prompts kept from the rollout"
     yield f"{plan['recomputed_layers'] or 'no'} layer{'s' * (plan['recomputed_layers'] != 1)} recomputed"

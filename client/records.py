@@ -80,6 +80,7 @@ class Mechanics(TypedDict):
     tokens_per_pass: int
     recomputed_layers: int
     rollout_rows: int
+    cache_tokens: int
     keeps_prompts: bool
     folds_adapters: bool
     backbone_leaves: bool

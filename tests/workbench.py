@@ -109,6 +109,8 @@ class Workbench:
         prepared = prepare(context.order, stage)
         if plan:  # Kept prompts go with neither recomputation nor padding, so a test's own plan asks for them.
             plan = {"keeps_prompts": False} | plan
+        if "rollout_rows" in plan:
+            plan = {"cache_tokens": 10**6} | plan
         prepared = replace(prepared, plan=replace(prepared.plan, **plan))
         built = ALGORITHMS[stage.kind](context, stage, prepared)
         built.optimiser.schedule(1, 1)

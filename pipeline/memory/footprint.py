@@ -79,10 +79,7 @@ class Footprint:
             weights=self._embedding_bytes * plan.embeddings_on_host,
             adapters=work.role_parameters * size + work.matrix_bytes * plan.folds_adapters,
             # Stock generation copies its cache as it grows, and may expand it to every head.
-            kv_cache=plan.rollout_rows
-            * work.lengths.longest_row
-            * self._cache_bytes_a_token
-            * (1 if plan.packed else 2),
+            kv_cache=plan.cache_tokens * self._cache_bytes_a_token * (1 if plan.packed else 2),
             activations=prefill.forward,
             logits=0 if self._graph_bytes else self._sampling_bytes,
         )

@@ -13,6 +13,8 @@ class Plan:
     """Positions whose logits exist at one time."""
     recomputed_layers: int = 0
     rollout_rows: int = 0
+    """The most at a time. Long ones are fewer, as `cache_tokens` allows."""
+    cache_tokens: int = 0
     prefill_tokens: int = 0
     """Like `tokens_per_pass`, beside the KV cache."""
     keeps_prompts: bool = False

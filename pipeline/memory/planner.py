@@ -110,6 +110,7 @@ class Planner:
             logit_rows=FEWEST_LOGIT_ROWS,
             recomputed_layers=shape.layers,
             rollout_rows=min(1, work.episodes),
+            cache_tokens=work.lengths.longest_row * bool(work.episodes),
             prefill_tokens=work.lengths.longest_row * bool(work.episodes),
         )
         ladder = [self._with_passes_of(plan, 1)]
@@ -136,8 +137,10 @@ class Planner:
         work = self.work
         if work.episodes:
             prompt = work.lengths.longest_row
-            plan = self._first_fit(replace(plan, rollout_rows=rows) for rows in _even_shares(work.episodes))
-            sizes = [rows * prompt for rows in _even_shares(plan.rollout_rows) if self._worthwhile(rows, prompt)]
+            plan = self._first_fit([*(self._with_cache_for(plan, rows) for rows in _even_shares(work.episodes)), plan])
+            sizes = [
+                rows * prompt for rows in _even_shares(plan.cache_tokens // prompt) if self._worthwhile(rows, prompt)
+            ]
             plan = self._first_fit(replace(plan, prefill_tokens=size) for size in sizes)
         most_logits = max(FEWEST_LOGIT_ROWS, LOGIT_BYTES // (4 * work.shape.vocabulary))
         for examples in _even_shares(work.examples_per_optimiser_step):
@@ -157,7 +160,9 @@ class Planner:
         work = self.work
         short_replies = 0 < work.new_tokens <= SHORT_REPLY * work.lengths.mean_example
         one_backward_pass = work.trained_roles == 1 and not work.steps_twice
-        return self.card.device == "cpu" and work.shape.packable and short_replies and one_backward_pass
+        # A full fine-tune's every pass would hold its own cast of the weights.
+        on_adapters = work.shape.packable and not work.full
+        return self.card.device == "cpu" and on_adapters and short_replies and one_backward_pass
 
     def _folding(self, plan: Plan) -> Plan:
         """With what memory is left. It is a CPU that pays for an adapter's thin matmuls."""
@@ -178,6 +183,13 @@ class Planner:
 
     def _worthwhile(self, examples: int, tokens_each: float) -> bool:
         return examples == 1 or examples * tokens_each <= MOST_TOKENS[self.card.device]
+
+    def _with_cache_for(self, plan: Plan, longest_rows: int) -> Plan:
+        """The shorter that most rows are than the longest, the more of them may share it."""
+        lengths = self.work.lengths
+        times = math.ceil(2 * lengths.longest_row / lengths.mean_example - 1) if plan.packed else 1
+        rows = min(self.work.episodes, longest_rows * max(1, times))
+        return replace(plan, rollout_rows=rows, cache_tokens=longest_rows * lengths.longest_row)
 
     def _with_passes_of(self, plan: Plan, examples: int) -> Plan:
         lengths = self.work.lengths

@@ -10,6 +10,7 @@ from onecard.pipeline.spec import Reinforcing
 
 RECOMPUTED_SHARE = 0.8
 """Of a layer's forward pass: its last matmul is not needed again."""
+SLOT_OVER_MEAN = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,12 +76,15 @@ class Timing:
     def _rollout(self) -> float:
         work, plan, shape = self.work, self.plan, self.work.shape
         prompt_share = max(0.0, 1 - work.new_tokens / work.lengths.mean_example)
-        cached = plan.rollout_rows * work.lengths.mean_example * (1 + prompt_share) / 2
+        # A shift's slots are all as long as its longest row, which is above the mean.
+        slot = min(work.lengths.longest_row, SLOT_OVER_MEAN * work.lengths.mean_example)
+        rows = min(plan.rollout_rows, plan.cache_tokens // slot)
+        cached = rows * work.lengths.mean_example * (1 + prompt_share) / 2
         cache = cached * shape.layers * 2 * shape.kv_heads * shape.head_width * work.number_bytes
-        busy = self._arithmetic(plan.rollout_rows) + self._weights(unpacked=False) + cache / self.speeds.bandwidth
+        busy = self._arithmetic(rows) + self._weights(unpacked=False) + cache / self.speeds.bandwidth
         graphed = plan.packed and not plan.streamed_layers
         step = busy + shape.layers * (self.speeds.replay if graphed else self.speeds.launch)
-        waves = math.ceil(work.episodes / plan.rollout_rows)
+        waves = math.ceil(work.episodes / rows)
         prefill = 0 if plan.keeps_prompts else self._passes(work.episodes, plan.prefill_tokens, prompt_share)
         return prefill + waves * work.new_tokens * step
 

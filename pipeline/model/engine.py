@@ -5,6 +5,7 @@ A decode step keeps all its state on the device, so that a GPU replays it as one
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from subprocess import CalledProcessError
 from typing import Protocol
@@ -19,10 +20,13 @@ from onecard.pipeline.model.graphs import CudaRecorder, Recorder, Step, run_eage
 from onecard.pipeline.model.kept_prompts import KeptPrompts
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Reply, Sampling
+from onecard.pipeline.model.shifts import shifts
 from onecard.pipeline.model.slots import Slots
 
 GPU_STEPS_BETWEEN_LOOKS = 8
 """Looking for finished replies stalls a GPU, and each refill costs it a pass."""
+FEWEST_STEPS_TO_FOLD = 6
+"""Folding an adapter writes every matrix once, which fewer decode steps would not repay."""
 
 
 class Sampler(Protocol):
@@ -48,7 +52,7 @@ class Engine:
         # fp16 is the path of cards that Triton does not support.
         self._decode = _use_kernels(backbone) if on_gpu and backbone.device.dtype == torch.bfloat16 else Decode
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def sample(
         self,
         policy: Role,
@@ -57,14 +61,26 @@ class Engine:
         head: Head | None = None,
         kept: KeptPrompts | None = None,
     ) -> list[Reply]:
+        backbone, new_tokens = self._backbone, self._sampling.max_new_tokens
+        folds = backbone.plan.folds_adapters and new_tokens >= FEWEST_STEPS_TO_FOLD
+        policy = backbone.folded(policy) if folds else policy.frozen(backbone.device.place, backbone.device.dtype)
+        replies: dict[int, Reply] = {}
+        # With no graph to replay, autograd's bookkeeping is a tenth of a small model's step.
+        with torch.inference_mode() if self._narrows else nullcontext():
+            for count, episodes in shifts(prompts, new_tokens, backbone.plan):
+                # The cache is this shift's alone: the next shift or phase needs its bytes. A graph holds raw
+                # addresses, so it lives no longer than the cache does, and every shift records its own.
+                slots = Slots(backbone, self._sampling, policy, head, count, len(prompts[episodes[0]]))
+                replies |= self._work_through(slots, deque(episodes), prompts, noise, kept)
+                del slots
+        return [replies[episode] for episode in range(len(prompts))]
+
+    def _work_through(
+        self, slots: Slots, waiting: deque[int], prompts: Sequence[Ids], noise: Tensor, kept: KeptPrompts | None
+    ) -> dict[int, Reply]:
         # Uploads are counted as they are made, which a replay would not do.
         record = run_eagerly if self._backbone.residency.streams else self._record
-        # The cache is this rollout's alone: the next phase needs its bytes. A graph holds raw addresses, so it
-        # lives no longer than the cache does, and every rollout records its own.
-        slots = Slots(self._backbone, self._sampling, policy, head, len(prompts), max(map(len, prompts)))
         replay: Step | None = None
-        # Equal prompts go in side by side, where they are prefilled once.
-        waiting = deque(sorted(range(len(prompts)), key=lambda episode: prompts[episode].tobytes()))
         occupants: dict[int, int] = {}
         replies: dict[int, Reply] = {}
         while waiting or occupants:
@@ -87,7 +103,7 @@ class Engine:
             self._backbone.device.count("computed_tokens", self._stride * slots.count)
             for slot, reply in slots.finished_replies(occupants).items():
                 replies[occupants.pop(slot)] = reply
-        return [replies[episode] for episode in range(len(prompts))]
+        return replies
 
 
 def _use_kernels(backbone: Backbone) -> type[Decode]:

@@ -16,21 +16,16 @@ from onecard.pipeline.model.backbone import Backbone
 from onecard.pipeline.model.roles import Head, Role
 from onecard.pipeline.model.sampling import Reply, Sampling
 
-FEWEST_STEPS_TO_FOLD = 6
-"""Folding an adapter writes every matrix once, which fewer decode steps would not repay."""
-
 
 class Slots:
     """The replies in progress. An empty or finished slot still computes, but stays where it is."""
 
     def __init__(
-        self, backbone: Backbone, sampling: Sampling, policy: Role, head: Head | None, episodes: int, longest: int
+        self, backbone: Backbone, sampling: Sampling, policy: Role, head: Head | None, count: int, longest: int
     ) -> None:
         device = backbone.device
-        self.count = count = min(episodes, backbone.plan.rollout_rows)
-        self._backbone, self._sampling, self._head = backbone, sampling, head
-        folds = backbone.plan.folds_adapters and sampling.max_new_tokens >= FEWEST_STEPS_TO_FOLD
-        self._policy = backbone.folded(policy) if folds else policy.frozen(device.place, device.dtype)
+        self.count = count
+        self._backbone, self._sampling, self._policy, self._head = backbone, sampling, policy, head
         zeros = partial(torch.zeros, device=device.place, dtype=torch.int64)
 
         heads, width = kv_heads(backbone.model.config)

@@ -6,14 +6,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from onecard.pipeline.data.tokens import Tokens
+from onecard.pipeline.memory.plan import Plan
 from onecard.pipeline.model.engine import Engine
 from onecard.pipeline.model.padded_engine import PaddedEngine
 from onecard.pipeline.model.roles import Head
 from onecard.pipeline.model.sampling import Sampling
+from onecard.pipeline.model.shifts import shifts
 from tests.workbench import disturb, sft
 
 # One token in six ends a reply, so their lengths are very uneven.
@@ -58,6 +62,7 @@ def test_an_episode_does_not_depend_on_the_slots_or_on_its_neighbours(job):
         assert reply[-1] in SAMPLING.stop_tokens or len(reply) == 12
     assert replies(bench.stage(rollout_rows=1)) == expected
     assert replies(bench.stage(rollout_rows=6, prefill_tokens=20)) == expected
+    assert replies(bench.stage(rollout_rows=20, cache_tokens=100)) == expected
     assert replies(bench.stage(rollout_rows=6), count=9) == expected[:9]
     assert replies(bench.stage(rollout_rows=6), step=2) != expected
 
@@ -98,7 +103,7 @@ def test_a_finished_slot_is_refilled_at_once(job):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "opt"])
 def test_replayed_steps_give_the_eager_replies_even_after_the_weights_move(job, model, family):
-    stage = job(sft(), base=model(family)).stage(rollout_rows=6)
+    stage = job(sft(), base=model(family)).stage(rollout_rows=6, cache_tokens=100)
     replaying = Engine(stage.backbone, SAMPLING, CpuGraph)
     before = replies(stage, engine=replaying)
     assert before == replies(stage)
@@ -108,3 +113,25 @@ def test_replayed_steps_give_the_eager_replies_even_after_the_weights_move(job, 
         old.fill_(torch.nan)  # What a stale graph would read.
     disturb(stage.policy)
     assert replies(stage, engine=replaying) == replies(stage) != before
+
+
+def cache_of(rows, tokens):
+    return Plan(packed=True, tokens_per_pass=1, cells_per_pass=1, logit_rows=1, rollout_rows=rows, cache_tokens=tokens)
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=60), st.integers(1, 40), st.integers(100, 2000))
+def test_shifts_hold_each_episode_once_within_the_cache_and_keep_equal_prompts_together(lengths, rows, tokens):
+    made = shifts([np.zeros(length, np.int32) for length in lengths], 10, cache_of(rows, tokens))
+    assert sorted(episode for shift in made for episode in shift.episodes) == list(range(len(lengths)))
+    own = [[lengths[episode] for episode in shift.episodes] for shift in made]
+    assert sum(len(set(each)) for each in own) == len(set(lengths))
+    for shift, each in zip(made, own, strict=True):
+        assert 1 <= shift.slots <= rows
+        assert each[0] == max(each)
+        assert shift.slots * (each[0] + 10) <= tokens
+
+
+def test_one_long_prompt_does_not_take_the_slots_of_the_short_ones():
+    prompts = [np.full(900 if episode == 5 else 120, episode, np.int32) for episode in range(64)]
+    made = shifts(prompts, 128, cache_of(64, 8 * 1028))
+    assert [(shift.slots, len(shift.episodes)) for shift in made] == [(33, 56), (8, 8)]

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from benchmarks.live_bytes import LiveBytes
+from benchmarks.tracing import trace
 from onecard.pipeline.memory.activations import LAYOUTS
 from onecard.pipeline.memory.moves import tensors_of
+from onecard.pipeline.protocol import Card
 from tests.workbench import dpo, grpo, ppo, reward, sft
 
 
@@ -79,6 +81,16 @@ def test_kept_prompts_stay_within_their_prediction(job, model, family):
     assert 0.55 < max(ratios.values()) <= 1
 
 
+def test_a_rollout_in_shifts_holds_one_cache_at_a_time(job, model):
+    rewarding, learning = stages("ppo")
+    data = [{"prompt": text(random.Random(number), 100 if number < 2 else 10)} for number in range(16)]
+    bench = job(
+        rewarding, learning | {"data": data, "batch_size": 16}, base=model(num_hidden_layers=4), template="none"
+    )
+    stage = bench.stage(rollout_rows=16, cache_tokens=2 * 113, prefill_tokens=113, folds_adapters=False)
+    assert measured_over_predicted(stage)["rollout"] <= 1
+
+
 @pytest.mark.parametrize("family", ["falcon", "gemma2", "mpt"])
 @pytest.mark.parametrize(("kind", "recomputed"), [("sft", 0), ("reward", 4), ("ppo", 4)])
 def test_a_padded_phase_stays_within_its_prediction(job, model, family, kind, recomputed):
@@ -107,3 +119,9 @@ def test_other_settings_stay_within_their_prediction(job, model, family, kind, s
     ratios = measured_over_predicted(bench.stage(recomputed_layers=recomputed))
     assert max(ratios.values()) <= 1
     assert ratios["learn"] > 0.6
+
+
+@pytest.mark.parametrize("method", [ppo, grpo])
+def test_a_gpus_stage_can_be_traced_without_one(job, method):
+    card = Card(device="cuda", name="Turing", budget_bytes=11 * 2**30, capability=(7, 5))
+    assert trace(job(method(reward={"function": "json"}), card=card).context(0).folder) > 0
