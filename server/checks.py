@@ -3,8 +3,7 @@
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, TypeVar
@@ -60,14 +59,9 @@ def get_ready_for_jobs() -> None:
     _forks(with_models=True).wake()
 
 
-@contextmanager
-def without_torch() -> Iterator[None]:
+def without_torch() -> AbstractContextManager[None]:
     """For work that has more use for those 400 MB. A job's check meanwhile only takes longer."""
-    _forks(with_models=True).rest()
-    try:
-        yield
-    finally:
-        get_ready_for_jobs()
+    return _forks(with_models=True).resting()
 
 
 def _forks(*, with_models: bool) -> Forks:

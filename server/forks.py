@@ -47,6 +47,7 @@ class Forks:
         self._command, self._environment = [sys.executable, "-P", "-m", __name__, *modules], environment
         self._parent: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
+        self._rests, self._asked = 0, False
 
     @contextmanager
     def run(self, folder: str, stdin: IO[bytes], stdout: IO[bytes], stderr: IO[bytes]) -> Iterator[Fork]:
@@ -57,6 +58,7 @@ class Forks:
                 self._have_parent()
                 descriptors = [file.fileno() for file in (theirs, stdin, stdout, stderr)]
                 socket.send_fds(self._requests, [os.fsencode(folder)], descriptors)
+                self._asked = True
             yield Fork(ours)
 
     def wake(self) -> None:
@@ -64,17 +66,29 @@ class Forks:
         with self._lock:
             self._have_parent()
 
-    def rest(self) -> None:
-        """Frees the parent's memory, once it has forked the runs that it was asked for."""
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Without the parent's memory, unless a run needs it, until the last such block ends."""
         with self._lock:
-            if self._parent:
-                self._requests.close()
-                threading.Thread(target=self._parent.wait, daemon=True).start()
+            self._rests += 1
+            if parent := self._parent:
+                self._requests.close()  # It forks what it was asked for, and then ends.
+                if not self._asked:
+                    parent.kill()  # Or it would finish its imports first.
+                threading.Thread(target=parent.wait, daemon=True).start()
             self._parent = None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._rests -= 1
+                if not self._rests:
+                    self._have_parent()
 
     def _have_parent(self) -> None:
         if self._parent and self._parent.poll() is None:
             return
+        self._asked = False
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._parent = subprocess.Popen(

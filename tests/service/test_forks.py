@@ -72,13 +72,20 @@ def test_a_parent_that_has_died_is_replaced(run):
     assert int(run("print(parent)")[1]) != parent.pid
 
 
-def test_a_parent_that_rests_first_forks_what_it_was_asked_for(forks, start, run, tmp_path):
-    with start("print(parent)") as fork:
-        forks.rest()
-        assert wait_for(lambda: fork.wait(1) == 0)
-    rested = int((tmp_path / "said").read_text())
-    assert wait_for(lambda: not psutil.pid_exists(rested))
+def test_a_parent_forks_what_it_was_asked_for_and_then_rests_until_the_last_rest_ends(forks, start, run, tmp_path):
     others = set(psutil.Process().children())
-    forks.wake()
+    with start("print(parent)") as fork, forks.resting():
+        with forks.resting():
+            assert wait_for(lambda: fork.wait(1) == 0)
+        assert wait_for(lambda: set(psutil.Process().children()) <= others)
     (woken,) = set(psutil.Process().children()) - others
     assert run("print(parent)") == (0, str(woken.pid))
+
+
+def test_a_parent_that_nobody_waits_for_does_not_finish_its_imports_to_rest(forks, tmp_path):
+    (tmp_path / "program.py").write_text("import time; time.sleep(100)")
+    others = set(psutil.Process().children())
+    forks.wake()
+    with forks.resting():
+        assert wait_for(lambda: set(psutil.Process().children()) <= others, seconds=30)
+        (tmp_path / "program.py").write_text(MODULE)
