@@ -41,7 +41,7 @@ class GrpoStage(ReinforcingStage):
         return Progress(learnt | described | {"tied_groups": tied}, self.samples(episodes, scores))
 
     def estimate_advantages(self, episodes: Sequence[Episode], scores: Tensor) -> Experience:
-        old, reference = self.old_logprobs(episodes, scores), self.logprobs_of(self.reference, episodes)
+        old, reference = self.old_logprobs(episodes), self.logprobs_of(self.reference, episodes)
         by_episode = zip(old, reference, losses.group_advantages(scores, self.stage.group_size), strict=True)
         numbers = [torch.stack(torch.broadcast_tensors(*each), 1) for each in by_episode]
         kl = (torch.cat(old) - torch.cat(reference)).sum().item() / len(episodes)
@@ -49,15 +49,17 @@ class GrpoStage(ReinforcingStage):
 
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
         stage = self.stage
+        # Until the policy has moved, the penalty is only rounding, which Adam would blow up into a whole step.
+        beta = stage.beta * self.policy.differs_from(self.reference)
         tokens = sum(len(experience.actions[episode].read) for episode in minibatch)
-        totals = torch.zeros(3, device=self.device.place)
+        totals = torch.zeros(4, device=self.device.place)
         for episodes, states in self.policy_passes(experience, minibatch):
             old, reference, advantages = experience.of(episodes, self.device.place)
             logprobs = self.logprobs(self.policy, [experience.actions[episode] for episode in episodes], states)
-            log_ratios = self.log_ratios(logprobs, old)
+            log_ratios, drift = self.log_ratios(logprobs, old), (logprobs - old).sum() / len(minibatch)
             penalty = losses.step_kl(reference - logprobs) * log_ratios.exp()
-            terms = losses.policy_loss(log_ratios, advantages, stage.clip) + stage.beta * penalty
+            terms = losses.policy_loss(log_ratios, advantages, stage.clip) + beta * penalty
             loss = self.optimiser.accumulate(terms.sum() / tokens)
             moved, clipped = losses.step_kl(log_ratios).sum(), (log_ratios.expm1().abs() > stage.clip).sum()
-            totals += torch.stack([loss, moved / tokens, clipped / tokens]).detach()
-        return dict(zip(("loss", "step_kl", "clipped"), totals.tolist(), strict=True))
+            totals += torch.stack([loss, moved / tokens, clipped / tokens, drift]).detach()
+        return dict(zip(("loss", "step_kl", "clipped", "drift"), totals.tolist(), strict=True))

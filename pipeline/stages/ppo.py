@@ -65,11 +65,14 @@ class PpoStage(ReinforcingStage):
         actions, values = [episode.actions for episode in episodes], [episode.values for episode in episodes]
         if self.critic is not self.policy:
             values = self.backbone.measure(self.critic, actions, lambda _, states: self.values(states))
+        reference = self.logprobs_of(self.reference, episodes)
+        # Rounding must not be whitened into a signal where there is no other.
+        untold = scores.min() == scores.max() and not self.policy.differs_from(self.reference)
         return estimate(
             actions,
             scores,
-            logprobs=self.old_logprobs(episodes, scores),
-            reference_logprobs=self.logprobs_of(self.reference, episodes),
+            logprobs=reference if untold else self.old_logprobs(episodes),
+            reference_logprobs=reference,
             values=values,
             beta=beta,
             stage=self.stage,
@@ -78,11 +81,12 @@ class PpoStage(ReinforcingStage):
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
         stage = self.stage
         tokens = sum(len(experience.actions[episode].read) for episode in minibatch)
-        totals = torch.zeros(4, device=self.device.place)
+        totals = torch.zeros(5, device=self.device.place)
         for episodes, states in self.policy_passes(experience, minibatch):
             rows = [experience.actions[episode] for episode in episodes]
             old, old_values, advantages, returns = experience.of(episodes, self.device.place)
-            log_ratios = self.log_ratios(self.logprobs(self.policy, rows, states), old)
+            logprobs = self.logprobs(self.policy, rows, states)
+            log_ratios, drift = self.log_ratios(logprobs, old), (logprobs - old).sum() / len(minibatch)
             policy_loss = losses.policy_loss(log_ratios, advantages, stage.clip).sum() / tokens
             if self.critic is not self.policy:
                 # Backward now, so that only one role's activations exist at a time.
@@ -90,9 +94,7 @@ class PpoStage(ReinforcingStage):
                 states = self.backbone.states(self.critic, rows)
             value_loss = losses.value_loss(self.values(states), old_values, returns, stage.value_clip).sum() / tokens
             self.optimiser.accumulate(policy_loss + stage.value_weight * value_loss)
-            clipped = (log_ratios.expm1().abs() > stage.clip).sum() / tokens
-            totals += torch.stack(
-                [policy_loss, value_loss, losses.step_kl(log_ratios).sum() / tokens, clipped]
-            ).detach()
-        report = dict(zip(("policy_loss", "value_loss", "step_kl", "clipped"), totals.tolist(), strict=True))
+            moved, clipped = losses.step_kl(log_ratios).sum(), (log_ratios.expm1().abs() > stage.clip).sum()
+            totals += torch.stack([policy_loss, value_loss, moved / tokens, clipped / tokens, drift]).detach()
+        report = dict(zip(("policy_loss", "value_loss", "step_kl", "clipped", "drift"), totals.tolist(), strict=True))
         return report | {"loss": report["policy_loss"] + stage.value_weight * report["value_loss"]}

@@ -63,7 +63,6 @@ class ReinforcingStage(TrainingStage):
             # Prompts that training has used serve nearly as well, since each reply to them is new.
             self.measure, self.ranked_every = "recent_reward", self._recent_steps
         self._step = 1
-        self._sampling_gaps: list[Tensor] = []
         self._kept: KeptPrompts | None = None
         self._replies: list[Fingerprint] = []
 
@@ -74,7 +73,7 @@ class ReinforcingStage(TrainingStage):
 
     @abstractmethod
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
-        """The gradient of the mean loss over the minibatch's tokens."""
+        """The gradient of the mean loss over the minibatch's tokens. `drift` is new over old, in nats a reply."""
 
     def prompts(self, step: int) -> list[Example]:
         return full_batch(self.prepared.train, self.stage.prompts_per_step, self.stage.seed, step)
@@ -106,16 +105,16 @@ class ReinforcingStage(TrainingStage):
     def logprobs_of(self, role: Role, episodes: Sequence[Episode]) -> list[Tensor]:
         return self.backbone.measure(role, [episode.actions for episode in episodes], partial(self.logprobs, role))
 
-    def old_logprobs(self, episodes: Sequence[Episode], scores: Tensor) -> list[Tensor]:
-        """The policy's, before it learns from these episodes."""
-        # Decoding rounds differently from a pass. That must not move the first minibatch's ratio from 1, nor be
-        # whitened into a signal where there is no other.
-        if self.steps_twice or (scores.min() == scores.max() and not self.policy.differs_from(self.reference)):
-            return self.logprobs_of(self.policy, episodes)
-        return [episode.logprobs for episode in episodes]
+    def old_logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
+        """Decoding rounds differently from a pass, which must not move the first minibatch's ratio from 1."""
+        return self.logprobs_of(self.policy, episodes) if self.steps_twice else [each.logprobs for each in episodes]
+
+    def log_ratios(self, logprobs: Tensor, old: Tensor) -> Tensor:
+        """New over old. With one step to a rollout they are one policy's, so the ratio is exactly 1."""
+        return logprobs - (old if self.steps_twice else logprobs.detach())
 
     def learn(self, experience: Experience, step: int) -> Metrics:
-        reports, self._sampling_gaps = [], []
+        reports = []
         for minibatch in self.minibatches(step):
             reports.append(self.accumulate(experience, minibatch))
             limit = self.stage.early_stop_kl
@@ -124,20 +123,14 @@ class ReinforcingStage(TrainingStage):
                 break
             self.optimiser.step()
         # The KL of the policy that learns. A faulty sampler drives it negative, which its own numbers would hide.
-        kl = experience.kl + float(sum(self._sampling_gaps)) / len(experience.actions)
+        kl = experience.kl + reports[0].pop("drift")
         return {name: float(np.mean([report[name] for report in reports])) for name in reports[0]} | {"kl": kl}
-
-    def log_ratios(self, logprobs: Tensor, old: Tensor) -> Tensor:
-        """New over old. With one step to a rollout they are one policy's, so the ratio is exactly 1."""
-        if self.steps_twice:
-            return logprobs - old
-        self._sampling_gaps.append((logprobs.detach() - old).sum())
-        return logprobs - logprobs.detach()
 
     def policy_passes(self, experience: Experience, minibatch: list[int]) -> Iterator[tuple[list[int], Tensor]]:
         """Each pass's episodes, and the policy's states at their actions."""
         kept, self._kept = self._kept, None
         if kept:
+            assert len(minibatch) == len(experience.actions)  # The planner keeps prompts for no other.
             yield from kept.finish(experience.actions)
             return
         for indices, rows in self.backbone.passes([[experience.actions[episode]] for episode in minibatch]):

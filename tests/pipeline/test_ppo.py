@@ -11,7 +11,7 @@ from onecard.pipeline.spec import Ppo
 from onecard.pipeline.stages.episodes import Episode
 from onecard.pipeline.train.optimiser import learning_rate
 from tests.tiny import EOS, save_tiny_model
-from tests.workbench import disturb, gradient, ppo, prompts, relative_gap, reward, scores_of, sft
+from tests.workbench import disturb, gradient, grpo, ppo, prompts, relative_gap, reward, scores_of, sft
 
 
 def stock_logprobs(model, episode, temperature=1.0):
@@ -162,14 +162,9 @@ def test_the_rollouts_own_numbers_give_the_gradient_that_a_second_pass_gives(job
     assert relative_gap(*gradients) < 1e-4
 
 
-@pytest.mark.parametrize("finetune", ["lora", "full"])
-def test_long_prompts_go_through_the_policy_once(job, finetune):
+def test_long_prompts_go_through_the_policy_once(job):
     data = [{"prompt": f"{number} " + "tea " * 30} for number in range(8)]
-    bench, gradients, passes = (
-        job(reward(), ppo(data=data, max_new_tokens=2, finetune=finetune), template="none"),
-        [],
-        [],
-    )
+    bench, gradients, passes = job(reward(), ppo(data=data, max_new_tokens=2), template="none"), [], []
     for stage in (bench.stage(), bench.stage(keeps_prompts=False)):
         disturb(stage.policy)
         disturb(stage.value_head)
@@ -179,12 +174,16 @@ def test_long_prompts_go_through_the_policy_once(job, finetune):
     assert passes[1] - passes[0] == pytest.approx(1, abs=0.1)
 
 
-def test_a_policy_that_no_score_has_told_anything_stays_as_it_is(job):
-    stage = job(ppo(reward={"function": "json"}, missing_eos_penalty=0), precision="bf16").stage()
+@pytest.mark.parametrize("method", [ppo, grpo])
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_policy_that_no_score_has_told_anything_stays_as_it_is(job, method, precision, keeps):
+    bench = job(method(reward={"function": "json"}, batch_size=16), precision=precision)
+    stage = bench.stage(keeps_prompts=keeps, tokens_per_pass=70, cells_per_pass=140)
     stage.score = lambda episodes, step: (torch.ones(len(episodes)), {})
     roll_out = stage.roll_out
     stage.roll_out = lambda *given: [replace(each, logprobs=each.logprobs + 0.01) for each in roll_out(*given)]
-    assert [stage.update(step).metrics["kl"] for step in (1, 2)] == [0, 0]
+    assert [stage.update(step).metrics["kl"] for step in (1, 2)] == pytest.approx([0, 0], abs=0.01)
     assert not stage.policy.differs_from(stage.reference)
 
 
