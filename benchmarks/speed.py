@@ -33,7 +33,9 @@ def report_passes(run: Measured) -> None:
     )
 
 
-def compare(workload: Workload, model: Path, folder: Path, card: Card, *, with_peer: bool) -> None:
+def compare(workload: Workload, model: Path, folder: Path, card: Card, *, with_peer: bool) -> float | None:
+    """onecard's speed over the peer's, if that ran."""
+
     def stages(side: str, changes: dict) -> list[StageFolder]:
         *earlier, last = workload.stages
         job = {"model": str(model), "template": "none", "stages": [*earlier, last | changes]}
@@ -45,16 +47,17 @@ def compare(workload: Workload, model: Path, folder: Path, card: Card, *, with_p
     rate = report("onecard", ours, each * batch_size, workload.unit)
     report_passes(ours)
     if not with_peer:
-        return
+        return None
     last = stages("trl", workload.peer_stage)[-1]  # For speed, an untrained reward model will do.
     job = last.read_order().job
     try:
         peer_rate = report(peer_name(job), measure_peer(last), each * job.stages[-1].batch_size, workload.unit)
-        print(f"  ratio: {rate / peer_rate:.2f}")
     except StageFailed as failure:
         if not failure.out_of_memory:
             raise
         print(f"  {peer_name(job)}: out of memory")
+        return None
+    return rate / peer_rate
 
 
 def main() -> None:
@@ -63,6 +66,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=list(SHAPES), help="in place of the workload's; 'tiny' rehearses on a CPU")
     parser.add_argument("--memory", type=float, default=11, help="GiB, with onecard's CUDA context and without TRL's")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=1, help="of each side in turn, for a machine whose speed varies")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--weights", type=Path, help="a folder that keeps the random weights between runs")
     arguments = parser.parse_args()
@@ -76,7 +80,10 @@ def main() -> None:
             build_apart([(shape, model, False), *[(shape, classifier, True)] * name.endswith("visitor")])
             print(f"{name}: {shape} on {card.name}, within {arguments.memory} GiB")
             workload = workloads(classifier, arguments.steps)[name]
-            compare(workload, model, Path(scratch) / name, card, with_peer=not arguments.alone)
+            folders = (Path(scratch, f"{name}-{number}") for number in range(arguments.rounds))
+            ratios = [compare(workload, model, folder, card, with_peer=not arguments.alone) for folder in folders]
+            if ratios := sorted(filter(None, ratios)):
+                print(f"  ratio: {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})", flush=True)
 
 
 if __name__ == "__main__":

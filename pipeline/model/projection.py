@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.model.anatomy import Linear, features
-from onecard.pipeline.model.products import through
 from onecard.pipeline.model.quantizing import is_quantized, matrix_of
 from onecard.pipeline.model.roles import LowRank
 
@@ -59,8 +59,11 @@ class Projection(nn.Module):
         return matrix_of(self.frozen, dtype, stored)
 
     def folded(self, update: LowRank, scale: float) -> Tensor:
-        """The sum as one matrix. Only for fp32: fewer bits would round a small update away."""
-        return torch.addmm(matrix_of(self.frozen, torch.float32), update.up, update.down, alpha=scale)
+        """[outputs, inputs], laid out as the frozen matrix is. Only for fp32: fewer bits would lose a small update."""
+        stored = self.frozen.weight.data
+        if isinstance(self.frozen, Conv1D):
+            return torch.addmm(stored, update.down.T, update.up.T, alpha=scale).T
+        return torch.addmm(stored, update.up, update.down, alpha=scale)
 
     def _project(self, x: Tensor) -> Tensor:
         use = self.use
@@ -88,17 +91,12 @@ class Projection(nn.Module):
 
     def _plain(self, x: Tensor) -> Tensor:
         update, scale = self.use.update, self.use.scale
-        if update and self.decode_kernel:
-            return self.decode_kernel(x, self.frozen, update, scale)
-        out: Tensor
-        if x.is_cpu and not is_quantized(self.frozen):
-            out = through(matrix_of(self.frozen, x.dtype, self.frozen.weight), x)
-            out = out if self.frozen.bias is None else out.add_(self.frozen.bias)
-        else:
-            out = self.frozen(x)
         if update is None:
-            return out
-        return torch.addmm(out, x @ update.down.to(x.dtype).T, update.up.to(x.dtype).T, alpha=scale)
+            return self.frozen(x)  # type: ignore[no-any-return]
+        if self.decode_kernel:
+            return self.decode_kernel(x, self.frozen, update, scale)
+        down, up = (weight.to(x.dtype) for weight in update)
+        return torch.addmm(self.frozen(x), x @ down.T, up.T, alpha=scale)
 
 
 class _Update(torch.autograd.Function):

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from onecard.pipeline.model import anatomy
-from onecard.pipeline.model.products import through
 from onecard.pipeline.model.roles import Role
 
 
@@ -71,7 +70,7 @@ class _WideProduct(torch.autograd.Function):
         ctx.save_for_backward(states, weight)
         if states.is_cuda and states.dtype != torch.float32:
             return torch.mm(states, weight.T, out_dtype=torch.float32)
-        return through(weight, states).float()
+        return (states @ weight.T).float()
 
     @staticmethod
     def backward(ctx: Any, by_logits: Tensor) -> tuple[Tensor, Tensor | None]:
