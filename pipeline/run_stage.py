@@ -23,6 +23,9 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # A CPU's logits are fresh memory in every pass, and small pages cost a fifth of a step in faults.
     "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN, and torch's wrapper of it, would each keep 1,024 kernels: over a GiB, as every pass has its own length.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
+    "LRU_CACHE_CAPACITY": "32",
 }
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from onecard.pipeline.memory.device import Device
 from onecard.pipeline.model.anatomy import Linear, features
+from onecard.pipeline.model.products import add_product, product
 from onecard.pipeline.model.quantizing import is_quantized, matrix_of
 from onecard.pipeline.model.roles import LowRank
 
@@ -73,18 +74,15 @@ class Projection(nn.Module):
         update = use.update or LowRank(x.new_empty(0, inputs), x.new_empty(outputs, 0))
         # With more rows than the matrix has columns, it is cheaper to add the update to the matrix than to the rows.
         folds = use.may_fold and len(x) > inputs
-        out: Tensor
         if folds and not torch.is_grad_enabled():
-            out = x.new_empty(len(x), outputs)
-        else:
-            out = _Update.apply(x, *update, self, folds)  # type: ignore[no-untyped-call]
+            return product(x, self.folded(update, use.scale), self.frozen.bias)
+        out: Tensor = _Update.apply(x, *update, self, folds)  # type: ignore[no-untyped-call]
+        if folds:
+            return out
         # Added outside autograd, and last. Recomputation stops at the last tensor that a layer saves, so it skips the
         # frozen matmul of the layer's last projection.
         with torch.no_grad():
-            if folds:
-                torch.mm(x, self.folded(update, use.scale).T, out=out)
-            else:
-                out.addmm_(x, self.matrix(x.dtype).T)
+            add_product(out, x, self.matrix(x.dtype))
             if self.frozen.bias is not None:
                 out += self.frozen.bias
         return out
@@ -92,15 +90,20 @@ class Projection(nn.Module):
     def _plain(self, x: Tensor) -> Tensor:
         update, scale = self.use.update, self.use.scale
         if update is None:
-            return self.frozen(x)  # type: ignore[no-any-return]
+            return self._without_update(x)
         if self.decode_kernel:
             return self.decode_kernel(x, self.frozen, update, scale)
         down, up = (weight.to(x.dtype) for weight in update)
-        return torch.addmm(self.frozen(x), x @ down.T, up.T, alpha=scale)
+        return torch.addmm(self._without_update(x), x @ down.T, up.T, alpha=scale)
+
+    def _without_update(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or is_quantized(self.frozen):
+            return self.frozen(x)  # type: ignore[no-any-return]
+        return product(x, self.matrix(x.dtype), self.frozen.bias)
 
 
 class _Update(torch.autograd.Function):
-    """Computes only the low-rank part, or nothing if that is folded in, but has the gradient of the whole sum."""
+    """Has the gradient of the whole sum, but computes only the low-rank part, unless that is folded in."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, projection: Projection, folds: bool) -> Tensor:
@@ -109,7 +112,9 @@ class _Update(torch.autograd.Function):
         down, up = down.to(x.dtype), up.to(x.dtype)
         narrow = ((ctx.dropout.mask(x).mul_(x) if ctx.dropout else x) @ down.T).mul_(ctx.scale)
         ctx.save_for_backward(x, down, up, narrow)
-        return x.new_empty(len(x), len(up)) if folds else narrow @ up.T
+        if folds:
+            return product(x, projection.folded(LowRank(down, up), ctx.scale), projection.frozen.bias)
+        return narrow @ up.T
 
     @staticmethod
     def backward(ctx: Any, by_out: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None, None]:
@@ -117,8 +122,8 @@ class _Update(torch.autograd.Function):
         by_narrow, by_x = (by_out @ up).mul_(ctx.scale), None
         mask = ctx.dropout.mask(x) if ctx.dropout else None
         if ctx.needs_input_grad[0] and ctx.folds:
-            by_x = by_out @ ctx.projection.folded(LowRank(down, up), ctx.scale)
+            by_x = product(by_out, ctx.projection.folded(LowRank(down, up), ctx.scale).T)
         elif ctx.needs_input_grad[0]:
             by_x = by_narrow @ down if mask is None else (by_narrow @ down).mul_(mask)
-            by_x.addmm_(by_out, ctx.projection.matrix(x.dtype))
+            add_product(by_x, by_out, ctx.projection.matrix(x.dtype).T)
         return by_x, by_narrow.T @ (x if mask is None else mask.mul_(x)), by_out.T @ narrow, None, None

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from onecard.pipeline.model import anatomy
+from onecard.pipeline.model.products import product
 from onecard.pipeline.model.roles import Role
 
 
@@ -70,13 +71,13 @@ class _WideProduct(torch.autograd.Function):
         ctx.save_for_backward(states, weight)
         if states.is_cuda and states.dtype != torch.float32:
             return torch.mm(states, weight.T, out_dtype=torch.float32)
-        return (states @ weight.T).float()
+        return product(states, weight).float()
 
     @staticmethod
     def backward(ctx: Any, by_logits: Tensor) -> tuple[Tensor, Tensor | None]:
         states, weight = ctx.saved_tensors
         by_logits = by_logits.to(weight.dtype)
-        return by_logits @ weight, by_logits.T @ states if ctx.needs_input_grad[1] else None
+        return product(by_logits, weight.T), by_logits.T @ states if ctx.needs_input_grad[1] else None
 
 
 class _RowByRow(torch.autograd.Function):
