@@ -19,6 +19,7 @@ from onecard.pipeline.preparation import prepare
 from onecard.pipeline.stages.context import Context
 from onecard.pipeline.stages.kinds import ALGORITHMS
 from onecard.pipeline.stages.reinforcing import ReinforcingStage
+from onecard.pipeline.stages.rollouts import EVALUATION_STEP
 
 CONNECT_FOUR = Path(__file__).parents[1] / "examples" / "connect_four"
 OF_THE_TASK = "kind", "data", "eval_data", "reward", "max_new_tokens", "missing_eos_penalty", "batch_size"
@@ -44,7 +45,7 @@ def train(stage: ReinforcingStage, most_kl: float, most_seconds: float) -> tuple
 
 
 def judge(stage: ReinforcingStage, task: str) -> str:
-    episodes = stage.roll_out((stage.prepared.held_out or stage.prepared.train)[:JUDGED], step=0)
+    episodes = stage.rollouts(stage.policy, (stage.prepared.held_out or stage.prepared.train)[:JUDGED], EVALUATION_STEP)
     reference = stage.backbone.reply_logprobs(stage.reference, [episode.actions for episode in episodes])
     kl = statistics.fmean(episode.logprobs.sum() for episode in episodes) - reference.mean()
     texts = [stage.chat.reply_text(episode.reply) for episode in episodes]
