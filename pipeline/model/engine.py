@@ -46,6 +46,7 @@ class Engine:
         self._backbone, self._sampling = backbone, sampling
         on_gpu = backbone.device.is_gpu
         self._record = record or (CudaRecorder() if on_gpu else run_eagerly)
+        self._most_slots = 0
         self._stride = min(GPU_STEPS_BETWEEN_LOOKS, sampling.max_new_tokens) if on_gpu else 1
         # A graph's shapes are fixed. A CPU's are not, and it pays for every row and position that it computes.
         self._narrows = backbone.device.place.type == "cpu" and record is None
@@ -99,11 +100,18 @@ class Engine:
                 if replay:
                     replay()
                 else:
+                    self._make_room_to_record(slots.count)
                     replay = record(partial(slots.step, self._decode))
             self._backbone.device.count("computed_tokens", self._stride * slots.count)
             for slot, reply in slots.finished_replies(occupants).items():
                 replies[occupants.pop(slot)] = reply
         return replies
+
+    def _make_room_to_record(self, slots: int) -> None:
+        """Graphs share a pool of scratch space. More slots make it grow, and nothing can be freed during a capture."""
+        if slots > self._most_slots:
+            torch.cuda.empty_cache()
+            self._most_slots = slots
 
 
 def _use_kernels(backbone: Backbone) -> type[Decode]:

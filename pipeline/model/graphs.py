@@ -23,9 +23,6 @@ class CudaRecorder:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            # Nothing can be freed during a capture, so later graphs reuse the pool that the first one got.
-            if self._last is None:
-                torch.cuda.empty_cache()
             step()
             graph.capture_begin(self._last.pool() if self._last else None)
             try:

@@ -45,9 +45,9 @@ class Role:
         pairs = [tensor for update in self.updates.values() for tensor in update]
         return [*pairs, *(self.rows[name].weight for name in sorted(self.rows)), *self.weights.values()]
 
-    def differs_from(self, frozen: "Role") -> bool:
-        own, other = self.tensors(), frozen.tensors()
-        return len(own) != len(other) or not all(a.to(b.dtype).equal(b) for a, b in zip(own, other, strict=True))
+    def checksums(self) -> Tensor:
+        """Of each tensor's bits, for a role in fp32."""
+        return torch.stack([tensor.detach().view(torch.int32).sum(dtype=torch.int32) for tensor in self.tensors()])
 
     def trainable(self, place: torch.device) -> "Role":
         """An fp32 copy: in 16 bits, an update of 1e-5 would round away."""

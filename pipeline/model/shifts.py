@@ -18,7 +18,6 @@ class Shift(NamedTuple):
 
 
 def shifts(prompts: Sequence[Ids], new_tokens: int, plan: Plan) -> list[Shift]:
-    """Those with the most slots come first, so that a GPU's first graph has scratch space enough for the others."""
     order = sorted(range(len(prompts)), key=lambda episode: (-len(prompts[episode]), prompts[episode].tobytes()))
     made: list[Shift] = []
     for _, run in groupby(order, lambda episode: prompts[episode].tobytes()):
@@ -30,4 +29,4 @@ def shifts(prompts: Sequence[Ids], new_tokens: int, plan: Plan) -> list[Shift]:
             last.episodes.extend(equal)
         else:
             made.append(Shift(slots, equal))
-    return [Shift(min(slots, len(episodes)), episodes) for slots, episodes in reversed(made)]
+    return [Shift(min(slots, len(episodes)), episodes) for slots, episodes in made]

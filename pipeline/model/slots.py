@@ -57,8 +57,11 @@ class Slots:
         self._copy_caches({slot: run[0][0] for run in runs for slot, _ in run[1:]})
 
     def store(self, slots: Tensor, layer: int, prompts: LayerCache) -> None:
-        cache, longest = self._caches[layer], prompts.keys.shape[2]
-        cache.keys[slots, :, :longest], cache.values[slots, :, :longest] = prompts.keys, prompts.values
+        cache = self._caches[layer]
+        # A kept pass may be padded for a longer prompt, of another shift.
+        width = min(prompts.keys.shape[2], cache.keys.shape[2])
+        cache.keys[slots, :, :width] = prompts.keys[:, :, :width]
+        cache.values[slots, :, :width] = prompts.values[:, :, :width]
 
     def begin(self, slots: list[int], prompts: list[Ids], noise: Tensor) -> None:
         """Once the prompts' keys and values are in the cache."""

@@ -49,8 +49,7 @@ class GrpoStage(ReinforcingStage):
 
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:
         stage = self.stage
-        # Until the policy has moved, the penalty is only rounding, which Adam would blow up into a whole step.
-        beta = stage.beta * self.policy.differs_from(self.reference)
+        beta = stage.beta * self.policy_has_moved()
         tokens = sum(len(experience.actions[episode].read) for episode in minibatch)
         totals = torch.zeros(4, device=self.device.place)
         for episodes, states in self.policy_passes(experience, minibatch):

@@ -66,8 +66,7 @@ class PpoStage(ReinforcingStage):
         if self.critic is not self.policy:
             values = self.backbone.measure(self.critic, actions, lambda _, states: self.values(states))
         reference = self.logprobs_of(self.reference, episodes)
-        # Rounding must not be whitened into a signal where there is no other.
-        untold = scores.min() == scores.max() and not self.policy.differs_from(self.reference)
+        untold = scores.min() == scores.max() and not self.policy_has_moved()
         return estimate(
             actions,
             scores,

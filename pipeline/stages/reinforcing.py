@@ -62,7 +62,7 @@ class ReinforcingStage(TrainingStage):
         else:
             # Prompts that training has used serve nearly as well, since each reply to them is new.
             self.measure, self.ranked_every = "recent_reward", self._recent_steps
-        self._step = 1
+        self._step, self._first_checksums = 1, self.policy.checksums()
         self._kept: KeptPrompts | None = None
         self._replies: list[Fingerprint] = []
 
@@ -70,6 +70,10 @@ class ReinforcingStage(TrainingStage):
     def _recent_steps(self) -> int:
         steps = self.prepared.planner.work.steps
         return math.ceil(max(RECENT_EPISODES / self.stage.batch_size, steps / MOST_RANKED_STEPS))
+
+    def policy_has_moved(self) -> bool:
+        """Until it has, its KL is only rounding, which whitening or Adam would blow up into a whole step."""
+        return not self.policy.checksums().equal(self._first_checksums)
 
     @abstractmethod
     def accumulate(self, experience: Experience, minibatch: list[int]) -> Metrics:

@@ -25,7 +25,7 @@ from onecard.pipeline.protocol import (
     publish,
 )
 
-VERSION = 2
+VERSION = 3
 
 State = dict[str, Any]
 """Tensors on the host and plain values, which later steps do not change."""

@@ -77,6 +77,15 @@ def test_kept_prompts_give_the_plain_update(job, model, family):
     assert relative_gap(*gradients) < 1e-4
 
 
+def test_kept_prompts_give_the_plain_replies_in_shifts(job):
+    data = [{"prompt": f"{number} " + "tea " * (40 if number < 2 else 5)} for number in range(16)]
+    bench, replies = job(ppo(data=data, reward={"function": "json"}, batch_size=16), template="none"), []
+    for keeps in (False, True):
+        stage = bench.stage(keeps_prompts=keeps, rollout_rows=16, cache_tokens=400)
+        replies.append([episode.reply.tolist() for episode in stage.roll_out(stage.prompts(1), 1)])
+    assert replies[0] == replies[1]
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "falcon"])
 def test_a_folded_adapter_gives_the_plain_replies_and_gradient(job, model, family):
     bench, replies, gradients = job(reward(), ppo(batch_size=16), base=model(family), template="chatml"), [], []

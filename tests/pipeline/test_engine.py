@@ -134,4 +134,4 @@ def test_shifts_hold_each_episode_once_within_the_cache_and_keep_equal_prompts_t
 def test_one_long_prompt_does_not_take_the_slots_of_the_short_ones():
     prompts = [np.full(900 if episode == 5 else 120, episode, np.int32) for episode in range(64)]
     made = shifts(prompts, 128, cache_of(64, 8 * 1028))
-    assert [(shift.slots, len(shift.episodes)) for shift in made] == [(33, 56), (8, 8)]
+    assert [(shift.slots, len(shift.episodes)) for shift in made] == [(8, 8), (33, 56)]

@@ -176,15 +176,19 @@ def test_long_prompts_go_through_the_policy_once(job):
 
 @pytest.mark.parametrize("method", [ppo, grpo])
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
-@pytest.mark.parametrize("keeps", [False, True])
-def test_a_policy_that_no_score_has_told_anything_stays_as_it_is(job, method, precision, keeps):
-    bench = job(method(reward={"function": "json"}, batch_size=16), precision=precision)
+@pytest.mark.parametrize(("finetune", "keeps"), [("lora", False), ("lora", True), ("full", False)])
+def test_a_policy_that_no_score_has_told_anything_stays_as_it_is(job, method, precision, finetune, keeps):
+    bench = job(method(reward={"function": "json"}, batch_size=16, finetune=finetune), precision=precision)
     stage = bench.stage(keeps_prompts=keeps, tokens_per_pass=70, cells_per_pass=140)
+    before = [tensor.detach().clone() for tensor in stage.policy.tensors()]
     stage.score = lambda episodes, step: (torch.ones(len(episodes)), {})
     roll_out = stage.roll_out
     stage.roll_out = lambda *given: [replace(each, logprobs=each.logprobs + 0.01) for each in roll_out(*given)]
     assert [stage.update(step).metrics["kl"] for step in (1, 2)] == pytest.approx([0, 0], abs=0.01)
-    assert not stage.policy.differs_from(stage.reference)
+    assert all(map(torch.equal, before, stage.policy.tensors()))
+    stage.score = lambda episodes, step: (torch.arange(len(episodes)).float(), {})
+    stage.update(3)
+    assert stage.policy_has_moved()
 
 
 def test_a_score_that_every_reply_gets_does_not_favour_short_ones(job):
