@@ -36,8 +36,8 @@ class Side:
 TRLS_OWN = {"critic": "adapter", "beta": 0.05}
 """Its critic is a model of its own, started from the reward model, and this is its default beta."""
 SIDES = (
-    Side("onecard", _onecard, "adapter", {}, range(13, 23)),
-    Side("trl", measure_peer, "model", TRLS_OWN, range(10, 17)),
+    Side("onecard", _onecard, "adapter", {}, range(11, 29)),
+    Side("trl", measure_peer, "model", TRLS_OWN, range(8, 17)),
 )
 
 

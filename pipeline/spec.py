@@ -279,7 +279,7 @@ class Reinforcing(OnPolicy, Training):
     """Passes over each rollout."""
     minibatch_size: int | None = Field(None, ge=1, le=8192)
     """Episodes per optimiser step; by default the whole batch."""
-    beta: float = Field(0.09, ge=0, le=100)
+    beta: float = Field(0.08, ge=0, le=100)
     """Weight of the KL penalty."""
     early_stop_kl: float | None = Field(None, gt=0)
     """Skip the rest of an update once the policy is this far, per token, from the one that sampled."""

@@ -18,6 +18,9 @@ from onecard.pipeline.train.experience import Experience, estimate
 from onecard.pipeline.train.loop import Progress
 from onecard.pipeline.train.optimiser import Optimiser
 
+MOMENTUM = 0.5
+"""With Adam's usual 0.9, the KL penalty acts ten updates late, and the KL overshoots to twice where it settles."""
+
 
 class PpoStage(ReinforcingStage):
     stage: Ppo
@@ -34,7 +37,7 @@ class PpoStage(ReinforcingStage):
         self.trunk_head = self.value_head if stage.critic == "head" else None
 
         trained = dict.fromkeys([*self.policy.tensors(), *self.critic.tensors(), *self.value_head.tensors()])
-        self.optimiser = Optimiser(list(trained), stage, self.device, eps=1e-5)
+        self.optimiser = Optimiser(list(trained), stage, self.device, eps=1e-5, momentum=MOMENTUM)
         self.controls["beta"] = stage.beta
         if not stage.scale_scores:
             self.controls["spread"] = 1.0

@@ -46,14 +46,15 @@ def _boost(hidden: int) -> float:
     return min(MOST_BOOST, max(1, UNBOOSTED_WIDTH / hidden))
 
 
-def _build(groups: list[dict[str, Any]], stage: Training, eps: float) -> torch.optim.Optimizer:
+def _build(groups: list[dict[str, Any]], stage: Training, eps: float, momentum: float) -> torch.optim.Optimizer:
+    adam: dict[str, Any] = {"lr": 0.0, "eps": eps, "betas": (momentum, 0.999)}
     match stage.optimizer:
         case "adamw":
-            return torch.optim.AdamW(groups, lr=0.0, eps=eps, fused=True)
+            return torch.optim.AdamW(groups, **adam, fused=True)
         case "adafactor":
             # torch's scales each step by the weight's own size, so an adapter that starts at zero would stay there.
             return Adafactor(groups, lr=0.0, scale_parameter=False, relative_step=False)
-    return AdamW8bit(groups, lr=0.0, eps=eps, min_8bit_size=1, is_paged=stage.optimizer == "paged_adamw_8bit")
+    return AdamW8bit(groups, **adam, min_8bit_size=1, is_paged=stage.optimizer == "paged_adamw_8bit")
 
 
 class Optimiser:
@@ -64,13 +65,14 @@ class Optimiser:
         device: Device,
         *,
         eps: float = 1e-8,
+        momentum: float = 0.9,
         rows: Sequence[Tensor] = (),
     ) -> None:
         """`rows` are those of the weights that stand for tokens, and are to learn faster."""
         self.weights = list(weights)
         self._stage, self._device = stage, device
         self._moments: HostCopy | None = None
-        self._inner = _build(_groups(self.weights, rows, stage), stage, eps)
+        self._inner = _build(_groups(self.weights, rows, stage), stage, eps, momentum)
         self._scaler = torch.amp.GradScaler(device.place.type, FIRST_LOSS_SCALE, enabled=device.dtype == torch.float16)
         self.applied = self.skipped = self._skips_in_a_row = 0
         self._grad_norm, self._unscaled = 0.0, False
