@@ -13,6 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the reviews job's folder")
     parser.add_argument("--methods", nargs="+", default=["ppo", "dpo", "grpo"], choices=["ppo", "dpo", "grpo"])
+    parser.add_argument("--seed", type=int, default=0, help="of the last stage")
     parser.add_argument("--keep", type=Path, help="a folder that keeps finished stages, so that a run can be resumed")
     arguments = parser.parse_args()
     job, card = reviews_job(arguments.data), this_card(11)
@@ -24,7 +25,8 @@ def main() -> None:
         list(map(measure, earlier))
         before = earlier[0].path / "adapter"
         for name in arguments.methods:
-            folders, _ = orders(job | {"stages": [sft, reward, methods[name]]}, folder / name, card)
+            stages = [sft, reward, methods[name] | {"seed": arguments.seed}]
+            folders, _ = orders(job | {"stages": stages}, folder / f"{name}-{arguments.seed}", card)
             share_stages(earlier, folders)
             run = measure(folders[-1])
             verdict = judge(folders[-1].path / "adapter", before, before, arguments.data / "prompts.jsonl")

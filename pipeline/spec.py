@@ -168,6 +168,7 @@ class Reading(Settings):
 
 class Training(Reading):
     adapter_rate: ClassVar[float] = 2e-4
+    small_model_boost: ClassVar[float] = 1
     least_warmup: ClassVar[int] = 0
 
     data: Names = Field(min_length=1)
@@ -185,7 +186,8 @@ class Training(Reading):
     batch_size: int = Field(16, ge=1, le=8192)
     """Rows, pairs or episodes per update, however many passes that takes."""
     learning_rate: float | None = Field(None, gt=0, le=1)
-    """Peak rate. By default 0.0002, or 0.0001 for `dpo` and for `ppo` and `grpo` from a billion parameters up."""
+    """Peak rate. By default 0.0002, or 0.0001 for `dpo`, `ppo` and `grpo`. Under a billion parameters, `ppo` gets
+    0.0003 and `grpo` 0.0002."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up: `linear`, `cosine` or `constant`."""
     warmup: float | None = Field(None, ge=0, le=10_000_000)
@@ -264,6 +266,7 @@ class Reinforcing(OnPolicy, Training):
 
     data_kind = "prompts"
     adapter_rate = 1e-4
+    small_model_boost = 2
     least_warmup = 16  # Adam's first steps are as large as its later ones, and on so few rollouts mostly noise.
     batch_size: int = Field(64, ge=2, le=8192)
     """Episodes per update. They are compared with each other, so there are two at least."""
@@ -297,6 +300,7 @@ class Reinforcing(OnPolicy, Training):
 
 class Ppo(Reinforcing):
     kind: Literal["ppo"] = "ppo"
+    small_model_boost = 3
     critic: Literal["head", "adapter"] = "head"
     """A value head on the policy's trunk, or the critic's own adapter, started from the reward model."""
     scale_scores: bool = True
@@ -320,7 +324,7 @@ class Ppo(Reinforcing):
 class Grpo(Reinforcing):
     kind: Literal["grpo"] = "grpo"
     beta: float = Field(0.18, ge=0, le=100)
-    """Weight of the KL penalty. It is twice PPO's, as GRPO's scores are scaled to twice the spread."""
+    """Weight of the KL penalty. It is about twice PPO's, as GRPO's scores are scaled to twice the spread."""
     group_size: int = Field(8, ge=2, le=8192)
     """Replies to each prompt, which are compared with each other. It divides `batch_size`."""
 

@@ -74,8 +74,8 @@ class _Settling:
         if isinstance(stage, Reinforcing | Evaluate):
             settled["reward"] = list(map(self._reward, stage.reward))
         if isinstance(stage, Training):
-            bolder = isinstance(stage, Reinforcing) and shape.parameters < SMALL_MODEL
-            settled["learning_rate"] = stage.learning_rate or stage.peak_rate * (2 if bolder else 1)
+            boost = stage.small_model_boost if shape.parameters < SMALL_MODEL else 1
+            settled["learning_rate"] = stage.learning_rate or round(stage.peak_rate * boost, 12)
             if not stage.steps and not isinstance(stage, Reinforcing):
                 settled["epochs"] = stage.epochs or 1.0
             if not stage.eval_data and stage.eval_size is None and self._needs_held_out(index):

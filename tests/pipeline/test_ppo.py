@@ -36,7 +36,7 @@ def as_sampled(stage, episode):
 def test_the_defaults():
     stage = Ppo(data="prompts.jsonl")
     assert (stage.gamma, stage.gae_lambda, stage.clip, stage.value_clip) == (1, 0.95, 0.2, 0.2)
-    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.09, 6, 10_000)
+    assert (stage.value_weight, stage.beta, stage.kl_target, stage.kl_horizon) == (0.1, 0.08, 6, 10_000)
     assert (stage.adaptive_kl, stage.early_stop_kl, stage.max_grad_norm) == (False, None, 1)
 
 
@@ -46,7 +46,7 @@ def test_the_defaults():
 def test_a_few_prompts_still_get_enough_updates_to_learn(job, settings, steps):
     bench = job(reward(), ppo(steps=None, learning_rate=None) | settings)
     assert workload_of(bench.job, 1, bench.report.facts).steps == steps
-    assert bench.job.stages[1].learning_rate == 2e-4
+    assert bench.job.stages[1].learning_rate == 3e-4
 
 
 @pytest.mark.parametrize(("steps", "warm_up"), [(1, 1), (10, 5), (200, 16), (1000, 30)])
