@@ -13,7 +13,4 @@ stages:
     missing_eos_penalty: 0 # The move is read from the reply's start, so the reply need not end.
     epochs: 2
     batch_size: 32
-    learning_rate: 1.0e-3
-    warmup: 0.03
-    beta: 0.25 # Keeps it trying other columns. With much less it may learn only to name one, legal or not.
   - kind: merge
