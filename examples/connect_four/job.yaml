@@ -1,4 +1,4 @@
-# PPO alone teaches a 14M model to pick a column that is not full. It takes a few minutes on a CPU.
+# PPO alone teaches a 14M model to pick a column that is not full. It takes about a minute on a CPU.
 name: connect-four
 model: EleutherAI/pythia-14m
 template: none # The prompt is the board, with nothing around it.
