@@ -47,7 +47,7 @@ STAGES = {
     # steps: 32  # Each samples batch_size replies. By default one pass over the prompts, and 32 at least.
     # batch_size: 64
     # max_new_tokens: 128  # A reply that is cut off here is penalised.
-    # beta: 0.09  # The higher it is, the closer the model stays to how it began.
+    # beta: 0.08  # The higher it is, the closer the model stays to how it began.
 """,
     "dpo": """\
   # Learns to prefer the chosen reply of each pair to the rejected one.
